@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find csrc -type f)
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.train
+	$(BIN)/ndsgd demo
+
+test: $(VENV)/.train $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+lint: $(VENV)/.train $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+bench: $(VENV)/.train $(VENV)/.bench
+	$(BIN)/python -m pytest bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The package is built once, with the trainer; the other extras only add their requirements.
+$(VENV)/.train: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[train]"
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	touch $@

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "cpu/view_caster.h"
+
+namespace nk {
+
+inline void bind_neighbours(pybind11::module_& module) {}
+
+}  // namespace nk

@@ -1,0 +1,53 @@
+// Lets a bound function take a torch tensor as a View without linking libtorch.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/view.h"
+
+namespace pybind11::detail {
+
+template <>
+struct type_caster<nk::View> {
+  PYBIND11_TYPE_CASTER(nk::View, const_name("Tensor"));
+
+  bool load(handle tensor, bool) {
+    static const Names names;
+    if (tensor.is_none()) return false;
+    value.data = reinterpret_cast<void*>(tensor.attr(names.data_ptr)().cast<uintptr_t>());
+    read(tensor.attr(names.shape), value.shape);
+    read(tensor.attr(names.stride)(), value.stride);
+    const object dtype = tensor.attr(names.dtype);
+    int code = 0;
+    while (code < kKnown && !dtype.is(names.dtypes[code])) ++code;
+    value.dtype = static_cast<nk::DType>(code);
+    return true;
+  }
+
+ private:
+  static constexpr int kKnown = static_cast<int>(nk::DType::kOther);
+
+  // Never released: static destructors run after the interpreter has gone.
+  struct Names {
+    handle data_ptr = PyUnicode_InternFromString("data_ptr");
+    handle shape = PyUnicode_InternFromString("shape");
+    handle stride = PyUnicode_InternFromString("stride");
+    handle dtype = PyUnicode_InternFromString("dtype");
+    handle dtypes[kKnown];
+
+    Names() {
+      const module_ torch = module_::import("torch");
+      int code = 0;
+      for (const char* name : {"float32", "float64", "bfloat16", "float16", "int64", "int32"})
+        dtypes[code++] = object(torch.attr(name)).release();
+    }
+  };
+
+  static void read(const tuple& sizes, std::vector<int64_t>& out) {
+    out.reserve(sizes.size());
+    for (handle size : sizes) out.push_back(size.cast<int64_t>());
+  }
+};
+
+}  // namespace pybind11::detail
