@@ -1,7 +1,11 @@
 """Fused per-sample clipping and exact neighbour search for training on noisy labels."""
 
 from ndsgd_kernels.backends import backend
+from ndsgd_kernels.ops.clip_accumulate import clip_accumulate
+from ndsgd_kernels.ops.per_sample_norms import per_sample_norms
 
 __all__ = [
     "backend",
+    "clip_accumulate",
+    "per_sample_norms",
 ]

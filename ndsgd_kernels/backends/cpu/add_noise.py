@@ -1,0 +1,3 @@
+from python_fallback.add_noise import add_noise
+
+__all__ = ["add_noise"]

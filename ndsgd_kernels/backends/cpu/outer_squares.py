@@ -1,0 +1,3 @@
+from python_fallback.outer_squares import outer_squares
+
+__all__ = ["outer_squares"]

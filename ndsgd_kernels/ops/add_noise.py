@@ -1,0 +1,58 @@
+"""`add_noise(tensors, scales, stds, offsets, state)`: t = scale·t + std·z in place, for each t.
+
+z is the Gaussian stream of `state` = (seed, step), read at offset + the element's row-major index.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ndsgd_kernels import backends
+from ndsgd_kernels.ops.library import check_floats, check_same_device, define
+
+MAX_OFFSET = 1 << 62
+
+
+def check_state(state: Tensor, name: str, tensor: Tensor) -> None:
+    check_same_device("state", state, name, tensor)
+    if state.dtype != torch.int64 or state.shape != (2,):
+        raise ValueError(f"state must be int64 [2], got {state.dtype} {list(state.shape)}")
+
+
+def _check(
+    tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
+) -> None:
+    if not len(tensors) == len(scales) == len(stds) == len(offsets):
+        raise ValueError("scales, stds and offsets must each have one entry for each of tensors")
+    for tensor, std, offset in zip(tensors, stds, offsets, strict=True):
+        check_floats("tensors", tensor)
+        check_same_device("state", state, "one of tensors", tensor)
+        if not 0 <= std < math.inf:
+            raise ValueError(f"stds must be finite and at least 0, got {std}")
+        if not 0 <= offset <= MAX_OFFSET:
+            raise ValueError(f"offsets must be in [0, 2**62], got {offset}")
+        if not tensor.is_contiguous() and any(
+            stride == 0 and size > 1
+            for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        ):
+            raise ValueError("tensors are written in place, so none may be expanded; clone it")
+    if tensors:
+        check_state(state, "tensors", tensors[0])
+
+
+def _run(
+    tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
+) -> None:
+    _check(tensors, scales, stds, offsets, state)
+    if tensors:
+        backends.kernels("add_noise", state.device).add_noise(tensors, scales, stds, offsets, state)
+        torch.autograd.graph.increment_version(tensors)
+
+
+add_noise = define(
+    "add_noise(Tensor(a!)[] tensors, float[] scales, float[] stds, int[] offsets, Tensor state)"
+    " -> ()",
+    _run,
+    _check,
+)

@@ -1,0 +1,47 @@
+"""`affine_sample_grads(x, g, mean, rstd)`: a normalisation layer's per-sample gradients.
+
+For x and g [B, T, C] it returns Σ_t g·(x − mean)·rstd and Σ_t g, both [B, C]. The statistics have
+three axes that broadcast to x's; None stands for 0 and for 1.
+"""
+
+from torch import Tensor
+
+from ndsgd_kernels import backends
+from ndsgd_kernels.ops.library import check_same_device, define
+from ndsgd_kernels.ops.samples import check_pair
+from python_fallback.precision import accumulator
+
+
+def _check(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> None:
+    check_pair("x", x, g)
+    if x.ndim != 3 or g.shape != x.shape:
+        raise ValueError(f"x and g must both be [B, T, C], got {list(x.shape)} and {list(g.shape)}")
+    for name, statistic in (("mean", mean), ("rstd", rstd)):
+        if statistic is None:
+            continue
+        check_same_device(name, statistic, "x", x)
+        if statistic.dtype != accumulator(x.dtype):
+            raise TypeError(f"{name} must be {accumulator(x.dtype)}, got {statistic.dtype}")
+        if statistic.ndim != 3 or any(
+            size not in (1, full) for size, full in zip(statistic.shape, x.shape, strict=True)
+        ):
+            shapes = f"{list(x.shape)}, got {list(statistic.shape)}"
+            raise ValueError(f"{name} must have three axes that broadcast to {shapes}")
+
+
+def _run(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> tuple[Tensor, Tensor]:
+    _check(x, g, mean, rstd)
+    return backends.kernels("affine_sample_grads", x.device).affine_sample_grads(x, g, mean, rstd)
+
+
+def _fake(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> tuple[Tensor, Tensor]:
+    _check(x, g, mean, rstd)
+    dweight = x.new_empty(x.shape[0], x.shape[2], dtype=accumulator(x.dtype))
+    return dweight, dweight.new_empty(dweight.shape)
+
+
+affine_sample_grads = define(
+    "affine_sample_grads(Tensor x, Tensor g, Tensor? mean, Tensor? rstd) -> (Tensor, Tensor)",
+    _run,
+    _fake,
+)

@@ -1,0 +1,23 @@
+"""`conv_squares(...)`: the squared norms of `conv_sample_grads`, without storing the gradients."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ndsgd_kernels import backends
+from ndsgd_kernels.ops.conv_sample_grads import ARGUMENTS, check_convolution
+from ndsgd_kernels.ops.library import define
+from ndsgd_kernels.ops.samples import empty_squares
+
+
+def _run(x: Tensor, g: Tensor, *settings: Any) -> Tensor:
+    check_convolution(x, g, *settings)
+    return backends.kernels("conv_squares", x.device).conv_squares(x, g, *settings)
+
+
+def _fake(x: Tensor, g: Tensor, *settings: Any) -> Tensor:
+    check_convolution(x, g, *settings)
+    return empty_squares(x)
+
+
+conv_squares = define(f"conv_squares({ARGUMENTS}) -> Tensor", _run, _fake)

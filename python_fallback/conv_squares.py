@@ -1,0 +1,25 @@
+import itertools
+
+import torch
+from torch import Tensor
+
+from python_fallback.conv_sample_grads import tap_grads
+from python_fallback.outer_squares import ELEMENTS_AT_ONCE
+
+
+def conv_squares(
+    x: Tensor,
+    g: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    squares = x.new_zeros(x.shape[0], dtype=torch.float64)
+    samples = max(1, ELEMENTS_AT_ONCE // (1 + g.shape[1] * x.shape[1] // groups))
+    for x_part, g_part, total in zip(*(t.split(samples) for t in (x, g, squares)), strict=True):
+        for tap in itertools.product(*map(range, kernel_size)):
+            grads = tap_grads(x_part, g_part, tap, stride, padding, dilation, groups)
+            total += grads.square().sum((1, 2))
+    return squares
