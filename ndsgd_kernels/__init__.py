@@ -8,4 +8,11 @@ __all__ = [
     "backend",
     "clip_accumulate",
     "per_sample_norms",
+from ndsgd_kernels.ops.knn import knn
+from ndsgd_kernels.ops.lid import lid
+
+__all__ = [
+    "backend",
+    "knn",
+    "lid",
 ]

@@ -1,0 +1,89 @@
+"""Exact k nearest neighbours."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ndsgd_kernels import backends
+from ndsgd_kernels.ops import search
+from ndsgd_kernels.ops.library import LIBRARY, define
+from ndsgd_kernels.ops.search import Metric
+from python_fallback import knn as formula
+from python_fallback.precision import accumulator
+from python_fallback.progress import Progress
+
+
+def knn(
+    x: Tensor,
+    k: int,
+    reference: Tensor | None = None,
+    batched: bool = False,
+    *,
+    metric: Metric = "euclidean",
+    progress: Progress | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Distances and indices, [N, k], of each row's nearest neighbours, nearest first.
+
+    Ties go to the lower index. A non-finite row gets (NaN, -1) and is nobody's neighbour; a
+    neighbour that is missing for that reason is (inf, -1). Distances are float32 (float64 for
+    float64 input) and differentiable in `x` and `reference`.
+
+    Args:
+        x: The queries, [N, D].
+        k: The number of neighbours.
+        reference: The rows to search, [M, D]. By default, the other rows of `x`.
+        batched: Take `x` as [..., N, D] and search each set on its own. `reference` then has the
+            same leading axes, or none to be shared by all the sets.
+        metric: "euclidean", or "cosine" for 1 - cos. A zero row has no direction, so under
+            "cosine" it counts as non-finite.
+        progress: Called now and then with the share of the search that is done.
+    """
+    distances, indices = search.search(_knn, x, k, reference, batched, metric, progress)
+    if metric == "cosine":
+        distances = (distances.square() / 2).to(accumulator(x.dtype))
+    return distances, indices
+
+
+def _fake(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    search.check_search(x, reference, k, least=1)
+    return search.empty_neighbours(x, k)
+
+
+def _run(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    search.check_search(x, reference, k, least=1)
+    if 0 in x.shape[:-1]:
+        return search.empty_neighbours(x, k)
+    return search.run_forward(backends.kernels("knn", x.device).knn, x, reference, k)
+
+
+def _run_backward(
+    grad: Tensor, x: Tensor, reference: Tensor | None, distances: Tensor, indices: Tensor
+) -> tuple[Tensor, Tensor]:
+    search.check_neighbours(x, reference, distances, indices)
+    search.check_saved("grad", grad, x, distances.shape, distances.dtype)
+    kernel = backends.kernels("knn", x.device).knn_backward
+    return search.run_backward(kernel, grad, x, reference, distances, indices)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:2], *output)
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    x, reference, *found = ctx.saved_tensors
+    if torch.is_grad_enabled():  # create_graph: the formula can be differentiated again
+        to_x, to_y = search.run_backward(formula.knn_backward, grad, x, reference, *found)
+    else:
+        to_x, to_y = _knn_backward(grad, x, reference, *found)
+    return to_x, None if reference is None else to_y, None
+
+
+_knn = define("knn(Tensor x, Tensor? reference, SymInt k) -> (Tensor, Tensor)", _run, _fake)
+_knn_backward = define(
+    "knn_backward(Tensor grad, Tensor x, Tensor? reference, Tensor distances, Tensor indices)"
+    " -> (Tensor, Tensor)",
+    _run_backward,
+    lambda grad, x, reference, *found: search.zero_gradients(x, reference),
+)
+torch.library.register_autograd(_knn, _backward, setup_context=_save, lib=LIBRARY)

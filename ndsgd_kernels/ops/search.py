@@ -1,0 +1,159 @@
+"""What `knn` and `lid` share: argument checks, metrics, and the folding of batch axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ndsgd_kernels.ops.library import check_floats, check_same_device
+from python_fallback.precision import accumulator, widest
+from python_fallback.progress import Progress, reporting_to
+
+Metric = Literal["euclidean", "cosine"]
+
+MAX_ROWS = 2**31 - 1024  # kernels keep padded row numbers in 32 bits
+
+
+def search(
+    op: Callable[..., Sequence[Tensor]],
+    x: Tensor,
+    k: int,
+    reference: Tensor | None,
+    batched: bool,
+    metric: Metric,
+    progress: Progress | None,
+) -> Sequence[Tensor]:
+    """Call a search op with the public arguments. Cosine searches the rows' `directions`."""
+    check_points("x", x, batched)
+    if reference is not None:
+        check_points("reference", reference, batched)
+        check_same_dtype(x, reference)
+    if isinstance(k, bool) or not hasattr(k, "__index__"):
+        raise TypeError(f"k must be an integer, got {k!r}")
+    if not -MAX_ROWS <= k <= MAX_ROWS:
+        raise ValueError(f"k is out of range: {k}")
+    if metric == "cosine":
+        x, reference = directions(x), None if reference is None else directions(reference)
+    elif metric != "euclidean":
+        raise ValueError(f"metric must be 'euclidean' or 'cosine', got {metric!r}")
+    if progress is None:
+        return op(x, reference, k)
+    if not callable(progress):
+        raise TypeError(f"progress must be a function of the share done, got {progress!r}")
+    with reporting_to(progress):
+        return op(x, reference, k)
+
+
+def directions(x: Tensor) -> Tensor:
+    """The rows at unit length, wide enough that small angles survive. A zero row becomes NaN."""
+    if not x.shape[-1]:
+        raise ValueError("metric='cosine' needs rows with at least one feature")
+    x = x.to(widest(x.device))
+    largest = x.detach().abs().amax(-1, keepdim=True)
+    usable = (largest > 0) & largest.isfinite()
+    # After this division the squares are in range, and parallel rows are equal to the last bit.
+    x = x.where(usable, 1) / largest.where(usable, 1)
+    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).where(usable, math.nan)
+
+
+def check_points(name: str, points: Tensor, batched: bool) -> None:
+    check_floats(name, points)
+    if points.ndim < 2:
+        raise ValueError(f"{name} must have shape [N, D], got {list(points.shape)}")
+    if points.ndim > 2 and not batched:
+        raise ValueError(
+            f"{name} must have shape [N, D], got {list(points.shape)}: use {name}.flatten(1) for "
+            "one point per sample, or batched=True for a batch of point sets"
+        )
+
+
+def check_same_dtype(x: Tensor, reference: Tensor) -> None:
+    if reference.dtype != x.dtype:
+        raise TypeError(f"reference is {reference.dtype}, but x is {x.dtype}")
+
+
+def check_search(x: Tensor, reference: Tensor | None, k: int, least: int) -> None:
+    """The checks that the kernels rely on. `reference` has the batch axes of `x`, or none."""
+    check_points("x", x, batched=True)
+    if reference is None:
+        most, source = x.shape[-2] - 1, "other rows of x"
+    else:
+        check_points("reference", reference, batched=True)
+        check_same_dtype(x, reference)
+        check_same_device("reference", reference, "x", x)
+        if reference.shape[-1] != x.shape[-1] or reference.shape[:-2] not in ((), x.shape[:-2]):
+            raise ValueError(
+                "reference must have the features of x, and its batch axes or none: "
+                f"reference is {list(reference.shape)} and x is {list(x.shape)}"
+            )
+        most, source = reference.shape[-2], "rows of reference"
+    if k < least:
+        raise ValueError(f"k must be at least {least}, got {k}")
+    if k > most:
+        raise ValueError(f"k must be at most {max(most, 0)}, the number of {source}, got {k}")
+    if most > MAX_ROWS or x.shape[-2] > MAX_ROWS:
+        raise ValueError(f"x and reference may have at most {MAX_ROWS} rows each")
+
+
+def check_saved(
+    name: str, tensor: Tensor, x: Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> None:
+    """A backward op takes its forward's results, but anyone can call it through `torch.ops`."""
+    check_same_device(name, tensor, "x", x)
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.layout != torch.strided:
+        raise ValueError(
+            f"{name} must be a dense {dtype} tensor of shape {list(shape)}, "
+            f"got {tensor.dtype} of shape {list(tensor.shape)}"
+        )
+
+
+def check_neighbours(
+    x: Tensor, reference: Tensor | None, distances: Tensor, indices: Tensor
+) -> None:
+    k = indices.shape[-1] if indices.ndim else 1
+    check_search(x, reference, k, least=1)
+    check_saved("distances", distances, x, (*x.shape[:-1], k), accumulator(x.dtype))
+    check_saved("indices", indices, x, distances.shape, torch.int64)
+
+
+def empty_neighbours(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    shape = (*x.shape[:-1], k)
+    return x.new_empty(shape, dtype=accumulator(x.dtype)), x.new_empty(shape, dtype=torch.int64)
+
+
+def zero_gradients(x: Tensor, reference: Tensor | None) -> tuple[Tensor, Tensor]:
+    return x.new_zeros(x.shape), x.new_zeros(0 if reference is None else reference.shape)
+
+
+def _sets_and_rows(x: Tensor, reference: Tensor | None) -> tuple[int, int]:
+    """Sets that share one reference are searched as a single set."""
+    sets, rows = math.prod(x.shape[:-2]), x.shape[-2]
+    return (1, sets * rows) if reference is not None and reference.ndim == 2 else (sets, rows)
+
+
+def run_forward(kernel: Callable[..., Any], x: Tensor, reference: Tensor | None, k: int) -> Any:
+    """Call a backend's search with exactly one batch axis, and give the results those of `x`."""
+    sets, rows = _sets_and_rows(x, reference)
+    if reference is not None:
+        reference = reference.reshape(sets, *reference.shape[-2:])
+    results = kernel(x.reshape(sets, rows, x.shape[-1]), reference, k)
+    return tuple(t.view(x.shape[:-1] + t.shape[2:]) for t in results)
+
+
+def run_backward(
+    kernel: Callable[..., Any], grad: Tensor, x: Tensor, reference: Tensor | None, *saved: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Call a backend's backward with exactly one batch axis."""
+    if not x.numel():
+        return zero_gradients(x, reference)
+    sets, rows = _sets_and_rows(x, reference)
+    grad, queries, *rest = (
+        t.reshape(sets, rows, *t.shape[x.ndim - 1 :]) for t in (grad, x, *saved)
+    )
+    if reference is None:
+        to_x, unused = kernel(grad, queries, None, *rest)
+        return to_x.view(x.shape), unused
+    to_x, to_y = kernel(grad, queries, reference.reshape(sets, *reference.shape[-2:]), *rest)
+    return to_x.view(x.shape), to_y.view(reference.shape)
