@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from contextlib import ExitStack
 
@@ -10,6 +11,8 @@ from ndsgd_kernels.backends import cpu
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("tests.backends.interpreter").install()
 
 settings.register_profile(
     "seeded",

@@ -1,0 +1,1 @@
+"""Benchmarks, the tile sweep and the one-command check, for a machine with a GPU."""

@@ -1,0 +1,121 @@
+"""Calls of the Triton launchers at the sizes of real models. Between them they use every tile.
+
+The compile check runs them on meta tensors, and the tile sweep times them on a GPU.
+"""
+
+import importlib
+from functools import partial
+
+import torch
+
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def launcher(op, function=None):
+    module = importlib.import_module(f"ndsgd_kernels.backends.triton.{op}")
+    return getattr(module, function or op)
+
+
+def clip(batch, widths, dtype):
+    grads = [torch.randn(batch, width, dtype=dtype) for width in widths]
+    return partial(launcher("clip_accumulate"), grads, 1.0, 0.1, torch.arange(2))
+
+
+def clip_stored(batch, widths):
+    grads, weights = [torch.randn(batch, width) for width in widths], torch.rand(batch)
+    return lambda: (launcher("sample_squares")(grads), launcher("weighted_sum")(grads, weights))
+
+
+def noise(widths, dtype):
+    tensors, ones = [torch.randn(width, dtype=dtype) for width in widths], [1.0] * len(widths)
+    return partial(launcher("add_noise"), tensors, ones, ones, list(widths), torch.arange(2))
+
+
+def linear(batch, positions, m, n, dtype):
+    a, g = (torch.randn(batch, positions, width, dtype=dtype) for width in (m, n))
+    return partial(launcher("outer_squares"), a, g)
+
+
+def outer(batch, positions, m, n, dtype):
+    a, g = (torch.randn(batch, positions, width, dtype=dtype) for width in (m, n))
+    return partial(launcher("weighted_outer"), a, g, torch.rand(batch))
+
+
+def conv(op, batch, inputs, outputs, size, dtype, kernel=3, stride=1, groups=1, axes=2):
+    x = torch.randn(batch, *[size] * axes, inputs, dtype=dtype).movedim(-1, 1)
+    g = torch.randn(batch, *[size // stride] * axes, outputs, dtype=dtype).movedim(-1, 1)
+    settings = ([value] * axes for value in (kernel, stride, kernel // 2, 1))
+    return partial(launcher(f"conv_{op}"), x, g, *settings, groups)
+
+
+def layer_norm(batch, positions, channels, dtype):
+    x, g = torch.randn(2, batch, positions, channels, dtype=dtype)
+    return partial(launcher("affine_sample_grads"), x, g, *torch.rand(2, batch, positions, 1))
+
+
+def group_norm(batch, positions, channels, dtype):
+    x, g = torch.randn(2, batch, channels, positions, dtype=dtype).mT
+    return partial(launcher("affine_sample_grads"), x, g, *torch.rand(2, batch, 1, channels))
+
+
+def embedding(batch, positions, width, dtype):
+    ids = torch.randint(5000, (batch, positions))
+    g = torch.randn(batch, positions, width, dtype=dtype)
+    return partial(launcher("embedding_squares"), ids, g, -1)
+
+
+def search(op, rows, width, k, dtype, references=None, sets=1):
+    x = torch.randn(sets, rows, width, dtype=dtype)
+    reference = references and torch.randn(sets, references, width, dtype=dtype)
+    return partial(launcher(op), x, reference, k)
+
+
+def search_backward(op, rows, width, k, dtype):
+    x = torch.randn(1, rows, width, dtype=dtype)
+    saved = torch.rand(1, rows, k), torch.randint(rows, (1, rows, k))
+    saved = (torch.rand(1, rows), *saved) if op == "lid" else saved
+    return partial(launcher(op, f"{op}_backward"), torch.rand_like(saved[0]), x, None, *saved)
+
+
+# name: (builder, the batch size or number of queries, its other arguments)
+WORKLOADS = {
+    "clip-wide": (clip, 32, [4_000_000], F32),
+    "clip-narrow-odd": (clip, 128, [1001], BF16),
+    "clip-float64": (clip, 32, [600_000], F64),
+    "clip-list": (clip_stored, 64, [768] * 40),
+    "noise": (lambda count, dtype: noise([768 * 3072] * count, dtype), 24, F32),
+    "linear-rows": (linear, 128, 1, 784, 1024, F32),
+    "linear-gram-bf16": (linear, 64, 197, 768, 3072, BF16),
+    "linear-gram-f32": (linear, 32, 128, 256, 1024, F32),
+    "linear-gram-f64": (linear, 32, 64, 256, 256, F64),
+    "linear-gram-odd": (linear, 8, 1024, 768, 50257, BF16),
+    "linear-product-f16": (linear, 8, 1024, 768, 768, F16),
+    "linear-lora": (linear, 8, 2048, 768, 16, BF16),
+    "outer-bf16": (outer, 64, 197, 768, 3072, BF16),
+    "outer-f16": (outer, 64, 197, 768, 3072, F16),
+    "outer-f32": (outer, 32, 128, 256, 1024, F32),
+    "outer-f64": (outer, 128, 1, 784, 1024, F64),
+    "conv-gram": (partial(conv, "squares"), 64, 512, 512, 7, BF16),
+    "conv-grads-bf16": (partial(conv, "sample_grads"), 64, 128, 128, 28, BF16),
+    "conv-grads-f32": (partial(conv, "sample_grads"), 64, 64, 64, 32, F32),
+    "conv-stem": (partial(conv, "sample_grads", kernel=7, stride=2), 64, 3, 64, 224, BF16),
+    "conv-depthwise": (partial(conv, "sample_grads", groups=192), 64, 192, 192, 28, BF16),
+    "conv-3d": (partial(conv, "squares", axes=3), 8, 32, 32, 16, F32),
+    "layer-norm": (layer_norm, 64, 197, 768, BF16),
+    "group-norm": (group_norm, 64, 3136, 64, F32),
+    "embedding-bf16": (embedding, 8, 1024, 768, BF16),
+    "embedding-f32": (embedding, 8, 1024, 768, F32),
+    "lid": (partial(search, "lid"), 20_000, 64, 20, F32),
+    "lid-batched": (partial(search, "lid", sets=10), 128, 256, 20, BF16),
+    "knn-wide": (partial(search, "knn"), 10_000, 768, 100, F32),
+    "knn-few-queries": (partial(search, "knn", references=1_000_000), 8, 3, 512, F64),
+    "lid-backward": (partial(search_backward, "lid"), 20_000, 64, 20, F32),
+    "knn-backward": (partial(search_backward, "knn"), 10_000, 768, 100, BF16),
+}
+
+
+def prepare(name, device, batch=None):
+    """The named call, ready to run on `device`."""
+    build, usual_batch, *arguments = WORKLOADS[name]
+    with torch.device(device):
+        return build(batch or usual_batch, *arguments)

@@ -1,0 +1,86 @@
+"""One description of a linear or convolution layer, for the kernels that take its gradient.
+
+A linear layer is a convolution without a window. The kernels read patches straight from x.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ndsgd_kernels.backends.triton.launch import sample_stride, unit_stride
+
+MAX_EXTENT = 1 << 30  # a sample's positions and a weight's axes are counted in 32 bits
+
+# Kernel size, stride, padding and dilation of each spatial axis, innermost first.
+Window = tuple[tuple[int, int, int, int], ...]
+
+
+class Layer(NamedTuple):
+    """x is [B, input positions, groups·inputs] and g is [B, positions, groups·outputs]."""
+
+    x: Tensor
+    g: Tensor
+    x_sample_stride: int
+    x_position_stride: int
+    g_sample_stride: int
+    g_position_stride: int
+    positions: int
+    groups: int
+    inputs: int
+    outputs: int
+    taps: int
+    sizes: tuple[int, ...]  # of x and of g along each axis of the window, in turn
+
+
+def linear(x: Tensor, g: Tensor, groups: int = 1, taps: int = 1, *sizes: int) -> Layer:
+    inputs, outputs = x.shape[2] // groups, g.shape[2] // groups
+    if max(x.shape[1], g.shape[1], x.shape[2] * taps, g.shape[2]) > MAX_EXTENT:
+        raise ValueError("on a GPU, a sample may have at most 2**30 positions and 2**30 features")
+    x, g = unit_stride(x), unit_stride(g)
+    strides = sample_stride(x), x.stride(1), sample_stride(g), g.stride(1)
+    return Layer(x, g, *strides, g.shape[1], groups, inputs, outputs, taps, sizes)
+
+
+def convolution(
+    x: Tensor,
+    g: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> tuple[Layer, Window]:
+    """Channels-first tensors are copied: shifted loads along their rows could not be vectors."""
+    window = tuple(zip(kernel_size, stride, padding, dilation, strict=True))[::-1]
+    sizes = [size[axis] for axis in range(x.ndim - 1, 1, -1) for size in (x.shape, g.shape)]
+    if all(axis[:3] == (1, 1, 0) for axis in window):
+        window, sizes = (), []
+    x, g = x.flatten(2).mT, g.flatten(2).mT
+    return linear(x, g, groups, math.prod(kernel_size), *sizes), window
+
+
+@triton.jit
+def patch_rows(layer, sample, position, tap, WINDOW: tl.constexpr):
+    """Pointers to the rows of x that `position` sees through `tap`, and which of them exist."""
+    inside = position < layer.positions
+    row = position
+    if len(WINDOW) > 0:
+        row, pitch = 0, 1
+        for axis in tl.static_range(len(WINDOW)):
+            size, outputs = layer.sizes[2 * axis], layer.sizes[2 * axis + 1]
+            at = position % outputs * WINDOW[axis][1] - WINDOW[axis][2]
+            at += tap % WINDOW[axis][0] * WINDOW[axis][3]
+            inside &= (at >= 0) & (at < size)
+            row += at * pitch
+            position, tap, pitch = position // outputs, tap // WINDOW[axis][0], pitch * size
+    x = layer.x + sample * layer.x_sample_stride
+    return x + row.to(tl.int64) * layer.x_position_stride, inside
+
+
+@triton.jit
+def gradient_rows(layer, sample, position):
+    g = layer.g + sample * layer.g_sample_stride
+    return g + position.to(tl.int64) * layer.g_position_stride, position < layer.positions

@@ -1,0 +1,71 @@
+"""The block sizes, warps and pipeline stages of every kernel. `make gpu-sweep` times alternatives.
+
+One table serves all GPUs: each entry fits the 99 KB of shared memory of sm_86, and compiles without
+spills for sm_80 and sm_90. Nothing may be chosen by the batch size, which would recompile.
+"""
+
+import torch
+import triton
+
+from ndsgd_kernels.backends.triton.launch import power_of_two
+
+Tile = dict[str, int]
+
+SMALLEST_BLOCK = 16  # of a tensor-core product
+
+
+def _tile(warps: int, stages: int = 1, **blocks: int) -> Tile:
+    return {**blocks, "num_warps": warps, "num_stages": stages}
+
+
+TILES: dict[str, Tile] = {
+    "squares.wide": _tile(8, ROWS=1, COLUMNS=8192),
+    "squares.narrow": _tile(4, ROWS=16, COLUMNS=256),
+    "norms": _tile(4, ROWS=4, COLUMNS=512),
+    "sum.wide": _tile(4, ROWS=4, COLUMNS=1024),
+    "sum.narrow": _tile(4, ROWS=64, COLUMNS=64),
+    "noise": _tile(4, BLOCKS=8),
+    "row_products": _tile(4, ROWS=4, COLUMNS=1024),
+    "gram.16": _tile(8, 3, ROWS=128, DEPTH=64),
+    "gram.32": _tile(4, 3, ROWS=64, DEPTH=32),
+    "gram.64": _tile(4, 2, ROWS=32, DEPTH=16),
+    "products.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
+    "products.32": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=32),
+    "products.64": _tile(4, 2, ROWS=32, COLUMNS=32, DEPTH=16),
+    "products.depthwise": _tile(8, ROWS=16, COLUMNS=32, DEPTH=8),
+    "outer.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
+    "outer.32": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=32),
+    "outer.64": _tile(4, 2, ROWS=32, COLUMNS=32, DEPTH=16),
+    "scale": _tile(4, ROWS=16, COLUMNS=256),
+    "affine.channels_last": _tile(8, ROWS=128, COLUMNS=32),
+    "affine.channels_first": _tile(4, ROWS=256, COLUMNS=8),
+    "embedding": _tile(4, ROWS=32, COLUMNS=64),
+    "pack": _tile(4, ROWS=32, COLUMNS=64),
+    "filter.narrow": _tile(4, 3, ROWS=64, COLUMNS=128, DEPTH=64),
+    "filter.wide": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
+    "threshold": _tile(4, ELEMENTS=2048),
+    "select": _tile(4, ROWS=4, COLUMNS=32, DEPTH=32),
+    "pull": _tile(4, ROWS=16, COLUMNS=64),
+}
+if triton.knobs.runtime.interpret:  # its time goes by the number of programs, not by their size
+    TILES["select"] |= {"ROWS": 64, "COLUMNS": 64}
+    TILES["filter.narrow"] |= {"ROWS": 128}
+    TILES["pull"] |= {"ROWS": 128}
+    TILES["threshold"] |= {"ELEMENTS": 1 << 15}
+
+
+def fitted(name: str, **extents: int) -> Tile:
+    """The named tile, with blocks cut down to the extents that they have to cover."""
+    tile = TILES[name].copy()
+    for block, extent in extents.items():
+        tile[block] = min(tile[block], max(SMALLEST_BLOCK, power_of_two(extent)))
+    return tile
+
+
+def filter_tile(width: int) -> Tile:
+    """Narrow rows leave little to multiply, so several small programs share a processor."""
+    return fitted("filter.wide" if width > 128 else "filter.narrow", DEPTH=width)
+
+
+def for_dtype(name: str, dtype: torch.dtype) -> str:
+    return f"{name}.{8 * dtype.itemsize}"

@@ -1,0 +1,25 @@
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import ndsgd_kernels as nk
+
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def moved(tensor, device):
+    """A copy on `device` with the same strides and alignment."""
+    storage = (
+        torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).to(device, copy=True)
+    )
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def matches_reference(device, op, *args, tolerance=None):
+    """Run `op` here and on the reference. Errors count against each result's largest entry."""
+    got = op(*tree_map_only(torch.Tensor, lambda tensor: moved(tensor, device), args))
+    with nk.backend("reference"):
+        expected = op(*args)
+    for ours, truth in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+        share = tolerance or TOLERANCE.get(truth.dtype, 0)
+        scale = truth.nan_to_num(0, 0, 0).abs().max().item() if truth.numel() else 0
+        torch.testing.assert_close(ours.cpu(), truth, rtol=0, atol=share * scale, equal_nan=True)

@@ -1,0 +1,83 @@
+"""Compiles what the real launchers launch, for a GPU that need not be there.
+
+`python -m tests.backends.compiler ARCH [WORKLOAD ...]` prints a line of JSON for each kernel. It
+needs a process of its own, because Triton decides at import whether it interprets.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bench.gpu.workloads import WORKLOADS, prepare
+
+OTHER_BATCHES = (1, 3, 48)
+
+
+class AbsentGpu:
+    def __init__(self, arch):
+        self.arch = arch
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_launching(arch):
+    """From now on a launch only compiles its kernel, and adds it to the list returned."""
+    triton.runtime.driver.set_active(AbsentGpu(arch))
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **kwargs):
+        compiled.append(run(kernel, *args, warmup=True, **kwargs))
+
+    triton.JITFunction.run = compile_only
+    return compiled
+
+
+def resources(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": stack,
+        "mma": "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None,
+        "vector_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx)),
+    }
+
+
+def main(arch, *names):
+    compiled = compile_instead_of_launching(int(arch))
+    for name in names or WORKLOADS:
+        compiled.clear()
+        prepare(name, "meta")()
+        kernels = {kernel.hash: kernel for kernel in compiled}
+        if name != "noise":  # which has no batch
+            for batch in OTHER_BATCHES:
+                usual = WORKLOADS[name][1]
+                prepare(name, "meta", batch + usual if name.startswith(("knn", "lid")) else batch)()
+        recompiled = {kernel.name for kernel in compiled if kernel.hash not in kernels}
+        for kernel in kernels.values():
+            row = {"workload": name, **resources(kernel), "recompiled": kernel.name in recompiled}
+            print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,17 @@
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import ndsgd_kernels as nk
+
+
+@pytest.fixture
+def gpu():
+    """The Triton backend's device: CUDA, or the CPU with every access checked."""
+    pytest.importorskip("triton")
+    from tests.backends.interpreter import sanitized
+
+    on_gpu = torch.cuda.is_available()
+    with nk.backend("triton"), nullcontext() if on_gpu else sanitized():
+        yield torch.device("cuda" if on_gpu else "cpu")
