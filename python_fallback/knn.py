@@ -55,23 +55,31 @@ def _lengths(vectors: Tensor) -> Tensor:
 
 
 def knn_backward(
-    grad: Tensor, x: Tensor, reference: Tensor | None, distances: Tensor, indices: Tensor
+    grad: Tensor,
+    x: Tensor,
+    reference: Tensor | None,
+    distances: Tensor,
+    indices: Tensor,
+    to_reference: bool,
 ) -> tuple[Tensor, Tensor]:
     """Gradients for `x` and `reference`, in their dtype, given `grad` [B, N, k] for the distances.
 
     A pair counts only if its distance is positive and finite and its index is in [0, M). In a
-    self-search both ends of a pair go to the first result, and the second has shape [0].
+    self-search both ends of a pair go to the first result. The second has shape [0] unless
+    `to_reference` is true, which it never is in a self-search.
     """
     y = x if reference is None else reference
     counts = (distances > 0) & distances.isfinite() & (indices >= 0) & (indices < y.shape[1])
     grad, distances = grad.where(counts, 0), distances.where(counts, 1)
-    to_x, to_y = grad.new_zeros(x.shape), grad.new_zeros(y.shape)
+    both_ends = reference is None or to_reference
+    to_x, to_y = grad.new_zeros(x.shape), grad.new_zeros(y.shape if both_ends else 0)
     for j in range(indices.shape[2]):
         index = indices[..., j].where(counts[..., j], 0)[..., None].expand_as(x)
         offset = x.to(grad.dtype) - y.gather(1, index)
         pull = offset.where(counts[..., j, None], 0) / distances[..., j, None] * grad[..., j, None]
         to_x = to_x + pull
-        to_y.scatter_add_(1, index, -pull)
+        if both_ends:
+            to_y.scatter_add_(1, index, -pull)
     if reference is None:
         return (to_x + to_y).to(x.dtype).contiguous(), x.new_empty(0)
     return to_x.to(x.dtype).contiguous(), to_y.to(x.dtype)

@@ -21,9 +21,11 @@ def lid_backward(
     estimates: Tensor,
     distances: Tensor,
     indices: Tensor,
+    to_reference: bool,
 ) -> tuple[Tensor, Tensor]:
     """What `knn_backward` returns, given `grad` [B, N] for the estimates."""
-    return knn_backward(hill_backward(grad, estimates, distances), x, reference, distances, indices)
+    by_distance = hill_backward(grad, estimates, distances)
+    return knn_backward(by_distance, x, reference, distances, indices, to_reference)
 
 
 def hill(distances: Tensor) -> Tensor:

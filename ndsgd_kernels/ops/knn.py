@@ -58,12 +58,17 @@ def _run(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _run_backward(
-    grad: Tensor, x: Tensor, reference: Tensor | None, distances: Tensor, indices: Tensor
+    grad: Tensor,
+    x: Tensor,
+    reference: Tensor | None,
+    distances: Tensor,
+    indices: Tensor,
+    to_reference: bool,
 ) -> tuple[Tensor, Tensor]:
     search.check_neighbours(x, reference, distances, indices)
     search.check_saved("grad", grad, x, distances.shape, distances.dtype)
     kernel = backends.kernels("knn", x.device).knn_backward
-    return search.run_backward(kernel, grad, x, reference, distances, indices)
+    return search.run_backward(kernel, grad, x, reference, (distances, indices), to_reference)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -72,18 +77,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, reference, *found = ctx.saved_tensors
+    to_reference = reference is not None and ctx.needs_input_grad[1]
     if torch.is_grad_enabled():  # create_graph: the formula can be differentiated again
-        to_x, to_y = search.run_backward(formula.knn_backward, grad, x, reference, *found)
+        to_x, to_y = search.run_backward(
+            formula.knn_backward, grad, x, reference, found, to_reference
+        )
     else:
-        to_x, to_y = _knn_backward(grad, x, reference, *found)
-    return to_x, None if reference is None else to_y, None
+        to_x, to_y = _knn_backward(grad, x, reference, *found, to_reference)
+    return to_x, to_y if to_reference else None, None
 
 
 _knn = define("knn(Tensor x, Tensor? reference, SymInt k) -> (Tensor, Tensor)", _run, _fake)
 _knn_backward = define(
-    "knn_backward(Tensor grad, Tensor x, Tensor? reference, Tensor distances, Tensor indices)"
-    " -> (Tensor, Tensor)",
+    "knn_backward(Tensor grad, Tensor x, Tensor? reference, Tensor distances, Tensor indices,"
+    " bool to_reference) -> (Tensor, Tensor)",
     _run_backward,
-    lambda grad, x, reference, *found: search.zero_gradients(x, reference),
+    lambda grad, x, reference, *rest: search.zero_gradients(x, reference, rest[-1]),
 )
 torch.library.register_autograd(_knn, _backward, setup_context=_save, lib=LIBRARY)

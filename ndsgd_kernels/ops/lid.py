@@ -55,12 +55,15 @@ def _run_backward(
     estimates: Tensor,
     distances: Tensor,
     indices: Tensor,
+    to_reference: bool,
 ) -> tuple[Tensor, Tensor]:
     search.check_neighbours(x, reference, distances, indices)
     search.check_saved("grad", grad, x, x.shape[:-1], distances.dtype)
     search.check_saved("estimates", estimates, x, grad.shape, distances.dtype)
     kernel = backends.kernels("lid", x.device).lid_backward
-    return search.run_backward(kernel, grad, x, reference, estimates, distances, indices)
+    return search.run_backward(
+        kernel, grad, x, reference, (estimates, distances, indices), to_reference
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -72,22 +75,25 @@ def _backward(
     ctx: Any, grad: Tensor | None, by_distance: Tensor | None, _: None
 ) -> tuple[Tensor | None, ...]:
     x, reference, estimates, distances, indices = ctx.saved_tensors
+    to_reference = reference is not None and ctx.needs_input_grad[1]
     if grad is None:
         grad = torch.zeros_like(estimates)
     if by_distance is None and not torch.is_grad_enabled():
-        to_x, to_y = _lid_backward(grad, x, reference, estimates, distances, indices)
+        to_x, to_y = _lid_backward(grad, x, reference, estimates, distances, indices, to_reference)
     else:  # a second derivative, or the graph for one
         total = hill_backward(grad, estimates, distances)
         total = total if by_distance is None else total + by_distance
-        to_x, to_y = search.run_backward(knn_backward, total, x, reference, distances, indices)
-    return to_x, None if reference is None else to_y, None
+        to_x, to_y = search.run_backward(
+            knn_backward, total, x, reference, (distances, indices), to_reference
+        )
+    return to_x, to_y if to_reference else None, None
 
 
 _lid = define("lid(Tensor x, Tensor? reference, SymInt k) -> (Tensor, Tensor, Tensor)", _run, _fake)
 _lid_backward = define(
     "lid_backward(Tensor grad, Tensor x, Tensor? reference, Tensor estimates, Tensor distances,"
-    " Tensor indices) -> (Tensor, Tensor)",
+    " Tensor indices, bool to_reference) -> (Tensor, Tensor)",
     _run_backward,
-    lambda grad, x, reference, *found: search.zero_gradients(x, reference),
+    lambda grad, x, reference, *rest: search.zero_gradients(x, reference, rest[-1]),
 )
 torch.library.register_autograd(_lid, _backward, setup_context=_save, lib=LIBRARY)

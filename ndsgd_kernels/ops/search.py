@@ -123,8 +123,11 @@ def empty_neighbours(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return x.new_empty(shape, dtype=accumulator(x.dtype)), x.new_empty(shape, dtype=torch.int64)
 
 
-def zero_gradients(x: Tensor, reference: Tensor | None) -> tuple[Tensor, Tensor]:
-    return x.new_zeros(x.shape), x.new_zeros(0 if reference is None else reference.shape)
+def zero_gradients(
+    x: Tensor, reference: Tensor | None, to_reference: bool
+) -> tuple[Tensor, Tensor]:
+    shape = reference.shape if to_reference and reference is not None else (0,)
+    return x.new_zeros(x.shape), x.new_zeros(shape)
 
 
 def _sets_and_rows(x: Tensor, reference: Tensor | None) -> tuple[int, int]:
@@ -143,17 +146,22 @@ def run_forward(kernel: Callable[..., Any], x: Tensor, reference: Tensor | None,
 
 
 def run_backward(
-    kernel: Callable[..., Any], grad: Tensor, x: Tensor, reference: Tensor | None, *saved: Tensor
+    kernel: Callable[..., Any],
+    grad: Tensor,
+    x: Tensor,
+    reference: Tensor | None,
+    saved: Sequence[Tensor],
+    to_reference: bool,
 ) -> tuple[Tensor, Tensor]:
     """Call a backend's backward with exactly one batch axis."""
     if not x.numel():
-        return zero_gradients(x, reference)
+        return zero_gradients(x, reference, to_reference)
     sets, rows = _sets_and_rows(x, reference)
-    grad, queries, *rest = (
+    grad, queries, *saved = (
         t.reshape(sets, rows, *t.shape[x.ndim - 1 :]) for t in (grad, x, *saved)
     )
-    if reference is None:
-        to_x, unused = kernel(grad, queries, None, *rest)
-        return to_x.view(x.shape), unused
-    to_x, to_y = kernel(grad, queries, reference.reshape(sets, *reference.shape[-2:]), *rest)
-    return to_x.view(x.shape), to_y.view(reference.shape)
+    y = None if reference is None else reference.reshape(sets, *reference.shape[-2:])
+    to_x, to_y = kernel(grad, queries, y, *saved, to_reference and y is not None)
+    if to_reference and reference is not None:
+        to_y = to_y.view(reference.shape)
+    return to_x.view(x.shape), to_y
