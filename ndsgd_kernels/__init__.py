@@ -1,15 +1,47 @@
 """Fused per-sample clipping and exact neighbour search for training on noisy labels."""
 
 from ndsgd_kernels.backends import backend
+from ndsgd_kernels.noisy_labels.audit import LabelAudit, Suspects
+from ndsgd_kernels.noisy_labels.auto import Auto
+from ndsgd_kernels.noisy_labels.corruption import check_noise_matrix, corrupt_labels, noise_matrix
+from ndsgd_kernels.noisy_labels.critical import critical_sample_ratio
+from ndsgd_kernels.noisy_labels.d2l import D2L
+from ndsgd_kernels.noisy_labels.layer_lid import layer_lid
+from ndsgd_kernels.noisy_labels.limited import LimitedGD
+from ndsgd_kernels.noisy_labels.losses import (
+    BackwardCorrection,
+    ForwardCorrection,
+    boot_hard,
+    boot_soft,
+    symmetric_cross_entropy,
+)
+from ndsgd_kernels.noisy_labels.passes import Indexed, evaluating
 from ndsgd_kernels.ops.clip_accumulate import clip_accumulate
 from ndsgd_kernels.ops.knn import knn
 from ndsgd_kernels.ops.lid import lid
 from ndsgd_kernels.ops.per_sample_norms import per_sample_norms
 
 __all__ = [
+    "D2L",
+    "Auto",
+    "BackwardCorrection",
+    "ForwardCorrection",
+    "Indexed",
+    "LabelAudit",
+    "LimitedGD",
+    "Suspects",
     "backend",
+    "boot_hard",
+    "boot_soft",
+    "check_noise_matrix",
     "clip_accumulate",
+    "corrupt_labels",
+    "critical_sample_ratio",
+    "evaluating",
     "knn",
+    "layer_lid",
     "lid",
+    "noise_matrix",
     "per_sample_norms",
+    "symmetric_cross_entropy",
 ]

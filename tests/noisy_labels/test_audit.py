@@ -1,0 +1,32 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ndsgd_kernels as nk
+from tests.noisy_labels.blobs import CLASSES, Blobs
+
+
+def test_wrong_labels_come_first_although_the_model_memorises_them():
+    problem = Blobs(rate=0.2)
+    audit = nk.LabelAudit(problem.labels, CLASSES)
+
+    def loss(logits, index):
+        audit.record(logits, index)
+        return F.cross_entropy(logits, problem.labels[index])
+
+    for _ in range(30):
+        problem.epoch(loss)
+        audit.end_epoch()
+    index, _, suggested = (column[:200] for column in audit.ranking())
+    assert (problem.labels != problem.clean)[index].float().mean() > 0.95
+    assert (suggested == problem.clean[index]).float().mean() > 0.9
+
+
+def test_epochs_weigh_one_over_t_and_unseen_samples_come_last():
+    audit = nk.LabelAudit(torch.tensor([1, 0]), 2)
+    for logits in ([0.0, 3.0], [0.0, -3.0], [torch.inf, 0.0]):
+        audit.record(torch.tensor([logits]), torch.tensor([1]))
+        audit.end_epoch()
+    index, score, suggested = audit.ranking()
+    assert (index.tolist(), suggested.tolist()) == ([1, 0], [1, 1])
+    assert score.tolist() == pytest.approx([(3 - 3 / 2) / 1.5, -torch.inf])
