@@ -44,6 +44,6 @@ def conv_sample_grads(
     groups: int,
 ) -> tuple[Tensor, Tensor]:
     grads = empty_grads(x, g, kernel_size, groups)
-    for tap in itertools.product(*map(range, kernel_size)):
-        grads[..., *tap] = tap_grads(x, g, tap, stride, padding, dilation, groups)
+    for index, tap in enumerate(itertools.product(*map(range, kernel_size))):
+        grads.flatten(3)[..., index] = tap_grads(x, g, tap, stride, padding, dilation, groups)
     return grads, sample_squares([grads])

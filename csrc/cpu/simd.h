@@ -7,7 +7,14 @@
 #include <type_traits>
 
 #if defined(__SSE2__)
+// GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #include "cpu/view.h"
@@ -138,14 +145,30 @@ NK_INLINE void store(Float16* target, Vec<float> v) {
   std::memcpy(target, &half, sizeof half);
 }
 
+#if defined(__AVX2__)
+NK_INLINE __m256i first_bytes(int bytes) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes),
+                            _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+}
+#endif
+
 // The first `count` elements, `stride` apart; the other lanes are zero.
 template <class T>
 NK_INLINE Vec<Acc<T>> load_some(const T* source, int64_t count, int64_t stride = 1) {
   constexpr int kCount = kLanes<Acc<T>>;
   if (stride == 1 && count >= kCount) return load(source);
 #if defined(__AVX512F__)
-  if constexpr (std::is_same_v<T, float>)
-    if (stride == 1) return _mm512_maskz_loadu_ps((1u << count) - 1, source);
+  if (stride == 1) {
+    const __m512i bytes = _mm512_maskz_loadu_epi8((1ull << count * sizeof(T)) - 1, source);
+    T lanes[kCount];
+    std::memcpy(lanes, &bytes, sizeof lanes);
+    return load(lanes);
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) >= 4)
+    if (stride == 1)
+      return Vec<T>(_mm256_maskload_ps(reinterpret_cast<const float*>(source),
+                                       first_bytes(count * sizeof(T))));
 #endif
   T lanes[kCount] = {};
   for (int i = 0; i < kCount && i < count; ++i) lanes[i] = source[i * stride];
@@ -159,6 +182,9 @@ NK_INLINE void store_some(T* target, Vec<Acc<T>> v, int64_t count, int64_t strid
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float>)
     if (stride == 1) return _mm512_mask_storeu_ps(target, (1u << count) - 1, v);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, float>)
+    if (stride == 1) return _mm256_maskstore_ps(target, first_bytes(count * sizeof(T)), v);
 #endif
   T lanes[kCount];
   store(lanes, v);

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.ops.library import check_floats, check_same_device, define
+from ndsgd_kernels.ops.samples import check_writable
 
 MAX_OFFSET = 1 << 62
 
@@ -32,11 +33,7 @@ def _check(
             raise ValueError(f"stds must be finite and at least 0, got {std}")
         if not 0 <= offset <= MAX_OFFSET:
             raise ValueError(f"offsets must be in [0, 2**62], got {offset}")
-        if not tensor.is_contiguous() and any(
-            stride == 0 and size > 1
-            for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        ):
-            raise ValueError("tensors are written in place, so none may be expanded; clone it")
+        check_writable("tensors", tensor)
     if tensors:
         check_state(state, "tensors", tensors[0])
 

@@ -10,6 +10,7 @@ from ndsgd_kernels import backends
 from ndsgd_kernels.ops.library import check_same_device, define
 from ndsgd_kernels.ops.samples import check_pair
 from python_fallback.precision import accumulator
+from python_fallback.results import empty_affine_grads
 
 
 def _check(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> None:
@@ -36,8 +37,7 @@ def _run(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> tupl
 
 def _fake(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> tuple[Tensor, Tensor]:
     _check(x, g, mean, rstd)
-    dweight = x.new_empty(x.shape[0], x.shape[2], dtype=accumulator(x.dtype))
-    return dweight, dweight.new_empty(dweight.shape)
+    return empty_affine_grads(x)
 
 
 affine_sample_grads = define(

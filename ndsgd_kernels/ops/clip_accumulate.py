@@ -10,7 +10,8 @@ from ndsgd_kernels import backends
 from ndsgd_kernels.ops.add_noise import check_state
 from ndsgd_kernels.ops.library import LIBRARY, check_same_device, define
 from ndsgd_kernels.ops.per_sample_norms import directions, per_row, per_sample_norms
-from ndsgd_kernels.ops.samples import Tensors, as_list, check_grads, empty_sums
+from ndsgd_kernels.ops.samples import Tensors, as_list, check_grads, check_writable
+from python_fallback.results import empty_sums
 
 
 def clip_accumulate(
@@ -64,6 +65,7 @@ def _targets(out: Tensors, grads: Tensors, tensors: list[Tensor]) -> list[Tensor
         raise ValueError(f"out must hold {len(tensors)} tensors, as grads does, got {len(targets)}")
     for target, grad in zip(targets, tensors, strict=True):
         check_same_device("out", target, "grads", grad)
+        check_writable("out", target)
         if target.dtype != grad.dtype:
             raise TypeError(f"out is {target.dtype}, but grads is {grad.dtype}")
         if target.shape != grad.shape[1:]:

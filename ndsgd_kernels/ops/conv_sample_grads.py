@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.ops.library import define
-from ndsgd_kernels.ops.samples import check_pair, empty_squares
+from ndsgd_kernels.ops.samples import check_pair
 from python_fallback.conv_sample_grads import empty_grads
+from python_fallback.results import empty_squares
 
 ARGUMENTS = (
     "Tensor x, Tensor g, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups"

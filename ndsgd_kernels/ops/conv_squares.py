@@ -7,7 +7,7 @@ from torch import Tensor
 from ndsgd_kernels import backends
 from ndsgd_kernels.ops.conv_sample_grads import ARGUMENTS, check_convolution
 from ndsgd_kernels.ops.library import define
-from ndsgd_kernels.ops.samples import empty_squares
+from python_fallback.results import empty_squares
 
 
 def _run(x: Tensor, g: Tensor, *settings: Any) -> Tensor:

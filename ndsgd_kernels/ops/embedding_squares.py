@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.ops.library import check_floats, check_same_device, define
-from ndsgd_kernels.ops.samples import empty_squares
+from python_fallback.results import empty_squares
 
 
 def _check(ids: Tensor, g: Tensor) -> None:

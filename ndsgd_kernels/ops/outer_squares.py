@@ -4,7 +4,8 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.ops.library import define
-from ndsgd_kernels.ops.samples import check_pair, empty_squares
+from ndsgd_kernels.ops.samples import check_pair
+from python_fallback.results import empty_squares
 
 
 def check_factors(a: Tensor, g: Tensor) -> None:

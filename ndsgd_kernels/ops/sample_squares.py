@@ -4,7 +4,8 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.ops.library import define
-from ndsgd_kernels.ops.samples import check_grads, empty_squares
+from ndsgd_kernels.ops.samples import check_grads
+from python_fallback.results import empty_squares
 
 
 def _run(grads: list[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Checks and shapes that the clipping ops share. Axis 0 of their tensors counts the samples."""
+"""Checks that the clipping ops share. Axis 0 of their tensors counts the samples."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -40,6 +40,13 @@ def check_grads(grads: list[Tensor]) -> None:
                 raise ValueError(f"grads must agree on the number of samples, got {sizes}")
 
 
+def check_writable(name: str, tensor: Tensor) -> None:
+    if not tensor.is_contiguous() and any(
+        stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        raise ValueError(f"{name} must not be expanded, as it is written in place; clone it")
+
+
 def check_weights(weights: Tensor, name: str, samples: Tensor) -> None:
     check_same_device("weights", weights, name, samples)
     if weights.dtype not in (torch.float32, torch.float64):
@@ -55,11 +62,3 @@ def check_pair(name: str, tensor: Tensor, g: Tensor) -> None:
     check_same_device("g", g, name, tensor)
     if g.dtype != tensor.dtype:
         raise TypeError(f"g is {g.dtype}, but {name} is {tensor.dtype}")
-
-
-def empty_squares(samples: Tensor) -> Tensor:
-    return samples.new_empty(samples.shape[0], dtype=torch.float64)
-
-
-def empty_sums(grads: list[Tensor]) -> list[Tensor]:
-    return [grad.new_empty(grad.shape[1:]) for grad in grads]

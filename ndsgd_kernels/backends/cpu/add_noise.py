@@ -1,3 +1,9 @@
-from python_fallback.add_noise import add_noise
+from torch import Tensor
 
-__all__ = ["add_noise"]
+from ndsgd_kernels.backends.cpu import native
+
+
+def add_noise(
+    tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
+) -> None:
+    native().add_noise(tensors, scales, stds, offsets, state)

@@ -1,3 +1,12 @@
-from python_fallback.affine_sample_grads import affine_sample_grads
+from torch import Tensor
 
-__all__ = ["affine_sample_grads"]
+from ndsgd_kernels.backends.cpu import native
+from python_fallback.results import empty_affine_grads
+
+
+def affine_sample_grads(
+    x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    results = empty_affine_grads(x)
+    native().affine_sample_grads(x, g, mean, rstd, *results)
+    return results

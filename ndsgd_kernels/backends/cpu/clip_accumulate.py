@@ -1,3 +1,12 @@
-from python_fallback.clip_accumulate import clip_accumulate
+from torch import Tensor
 
-__all__ = ["clip_accumulate"]
+from ndsgd_kernels.backends.cpu import native
+from python_fallback.results import empty_sums
+
+
+def clip_accumulate(
+    grads: list[Tensor], max_grad_norm: float, std: float, state: Tensor | None
+) -> list[Tensor]:
+    sums = empty_sums(grads)
+    native().clip_accumulate(grads, max_grad_norm, std, state, sums)
+    return sums

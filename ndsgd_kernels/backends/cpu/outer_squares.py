@@ -1,3 +1,10 @@
-from python_fallback.outer_squares import outer_squares
+from torch import Tensor
 
-__all__ = ["outer_squares"]
+from ndsgd_kernels.backends.cpu import native
+from python_fallback.results import empty_squares
+
+
+def outer_squares(a: Tensor, g: Tensor) -> Tensor:
+    squares = empty_squares(a)
+    native().outer_squares(a, g, squares)
+    return squares

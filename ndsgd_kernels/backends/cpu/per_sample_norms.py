@@ -1,3 +1,10 @@
-from python_fallback.per_sample_norms import per_sample_norms
+from torch import Tensor
 
-__all__ = ["per_sample_norms"]
+from ndsgd_kernels.backends.cpu import native
+from python_fallback.results import empty_squares
+
+
+def per_sample_norms(grads: list[Tensor]) -> Tensor:
+    norms = empty_squares(grads[0])
+    native().per_sample_norms(grads, norms)
+    return norms

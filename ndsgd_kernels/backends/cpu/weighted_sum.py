@@ -1,3 +1,10 @@
-from python_fallback.weighted_sum import weighted_sum
+from torch import Tensor
 
-__all__ = ["weighted_sum"]
+from ndsgd_kernels.backends.cpu import native
+from python_fallback.results import empty_sums
+
+
+def weighted_sum(grads: list[Tensor], weights: Tensor) -> list[Tensor]:
+    sums = empty_sums(grads)
+    native().weighted_sum(grads, weights, sums)
+    return sums

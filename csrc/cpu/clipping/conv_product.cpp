@@ -1,0 +1,106 @@
+// A sample's gradient as the product patchesᵀ·g, with the patches read through tables of offsets.
+#include "cpu/clipping/convolution.h"
+#include "cpu/clipping/gemm.h"
+#include "cpu/clipping/squares.h"
+#include "cpu/clipping/work.h"
+
+namespace nk {
+namespace {
+
+// A task's block of the gradient, which stays in the second cache until its norm is taken.
+constexpr int64_t kMostColumns = 256, kBlockElements = 96 << 10;
+
+template <class T>
+class ProductGrads {
+ public:
+  ProductGrads(const Convolution& conv, Data grads)
+      : conv_(conv),
+        grads_(grads.as<T>()),
+        in_place_(reads_in_place(conv)),
+        patches_(in_place_ ? conv.patches_in_place() : conv.padded_patches(1)),
+        plane_(in_place_ ? conv.x.channel_stride : (ceil_div(conv.padded_pixels(), 16) | 1) * 16),
+        width_(even_block(conv.g.channels, kMostColumns, kLanes<T>)),
+        channels_(even_block(conv.x.channels, ceil_div(kBlockElements, width_ * conv.taps()))),
+        rows_(Axes{{channels_, plane_, 0}}.add(patches_.taps).offsets()),
+        steps_(patches_.positions.offsets()),
+        slices_(conv.g_positions().merged(), kDepthBlock) {}
+
+  void run(double* squares) const {
+    const int64_t down = ceil_div(conv_.x.channels, channels_);
+    const int64_t across = ceil_div(conv_.g.channels, width_);
+    sum_parts(squares, conv_.samples, conv_.groups * down * across,
+              2 * product_cost(conv_) / (down * across), [&](int64_t sample, int64_t part) {
+                return block(sample, part / (down * across), part / across % down * channels_,
+                             part % across * width_);
+              });
+  }
+
+ private:
+  static bool reads_in_place(const Convolution& conv) {
+    const Axes positions = conv.patches_in_place().positions;
+    // Steps that are a multiple of this many bytes crowd into a few of the cache's sets.
+    constexpr int64_t kCrowded = 512;
+    return conv.x.data.holds<T>() && !conv.pads() &&
+           (!positions.count() || positions.end()[-1].from * sizeof(T) % kCrowded);
+  }
+
+  // Forms the gradient for the input channels from `in` and the output channels from `out`.
+  double block(int64_t sample, int64_t group, int64_t in, int64_t out) const {
+    const int64_t channels = std::min(channels_, conv_.x.channels - in);
+    const int64_t rows = channels * conv_.taps();
+    const int64_t columns = std::min(width_, conv_.g.channels - out);
+
+    Data x = conv_.x.at(sample, group, in);
+    const Scratch<T> padded(in_place_ ? 0 : channels * plane_);
+    if (!in_place_) {
+      if (conv_.pads()) std::fill_n(padded.get(), channels * plane_, T{});
+      copy(padded.get() + patches_.origin, x,
+           Axes{{channels, conv_.x.channel_stride, plane_}}.add(patches_.pixels));
+      x = padded.get();
+    }
+
+    const Scratch<T> passing(grads_ ? 0 : rows * columns);
+    const int64_t pitch = grads_ ? conv_.groups * conv_.g.channels : columns;
+    const int64_t first_row = (sample * conv_.x.channels + in) * conv_.taps();
+    T* result =
+        grads_ ? grads_ + first_row * pitch + group * conv_.g.channels + out : passing.get();
+    const Block<T> g(slices_.largest(), columns);
+    for (int64_t s = 0; s < slices_.count(); ++s) {
+      const Box slice = slices_[s];
+      g.pack(conv_.g.at(sample, group, out) + slice.from, slice.axes,
+             {{columns, conv_.g.channel_stride, 1}});
+      multiply<T>({rows, columns, slice.axes.volume(), s > 0},
+                  {x.as<T>(), rows_.data(), &steps_[slice.first]}, g, result, pitch);
+    }
+
+    if (pitch == columns) return sum_squares(result, rows * columns);
+    double squares = 0;
+    for (int64_t i = 0; i < rows; ++i) squares += sum_squares(result + i * pitch, columns);
+    return squares;
+  }
+
+  const Convolution& conv_;
+  T* grads_;
+  bool in_place_;
+  Patches patches_;
+  int64_t plane_, width_, channels_;
+  std::vector<int64_t> rows_, steps_;
+  Boxes slices_;
+};
+
+}  // namespace
+
+double product_cost(const Convolution& conv) {
+  const double vectors = ceil_div(conv.g.channels, vector_lanes(conv));
+  const double rows = conv.x.channels * conv.taps();
+  const double per_position = std::max(rows, 4.0) * std::max(vectors, 1.4) + 8 * vectors;
+  return conv.positions() * per_position + 6 * rows * vectors +
+         0.5 * conv.x.channels * conv.padded_pixels();
+}
+
+void product_grads(const Convolution& conv, Data grads, double* squares) {
+  with_accumulator(conv.x.data.dtype,
+                   [&](auto type) { ProductGrads<decltype(type)>(conv, grads).run(squares); });
+}
+
+}  // namespace nk

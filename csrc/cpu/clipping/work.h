@@ -1,0 +1,29 @@
+// Threading for the clipping kernels. How work is cut never changes the order of a sum, so results
+// do not depend on the thread count.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "cpu/threads.h"
+
+namespace nk {
+
+// Threads worth waking for a job that touches about this many elements.
+inline int workers_for(double elements) {
+  constexpr double kElementsPerThread = 16384;
+  return static_cast<int>(std::clamp<double>(elements / kElementsPerThread, 1, thread_count()));
+}
+
+// totals[b] = Σ part(b, i) over i in [0, parts), with each part a task of about `elements`.
+template <class Total, class Part>
+void sum_parts(Total* totals, int64_t samples, int64_t parts, double elements, Part&& part) {
+  std::vector<Total> results(samples * parts);
+  parallel_tasks(samples * parts, workers_for(elements * samples * parts),
+                 [&](int64_t task, int) { results[task] = part(task / parts, task % parts); });
+  for (int64_t b = 0; b < samples; ++b)
+    totals[b] =
+        std::accumulate(results.begin() + b * parts, results.begin() + (b + 1) * parts, Total{});
+}
+
+}  // namespace nk

@@ -1,0 +1,104 @@
+"""outer_squares and weighted_outer."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ndsgd_kernels.ops.outer_squares import outer_squares
+from ndsgd_kernels.ops.weighted_outer import weighted_outer
+from tests.ops.samples import (
+    assert_rounded,
+    assert_squares,
+    dtypes,
+    each_dtype,
+    each_layout,
+    layouts,
+    randn,
+    squares_of,
+)
+
+# T, m, n: row norms, the Gram form, and the streamed product.
+FORMS = pytest.mark.parametrize(
+    "sizes", [(1, 70, 33), (3, 90, 101), (18, 150, 141), (140, 7, 35)], ids=str
+)
+
+
+def factors(device, samples, positions, m, n, **options):
+    return (randn(device, samples, positions, width, **options) for width in (m, n))
+
+
+def products(a, g):
+    return a.double().mT @ g.double()
+
+
+def check(a, g):
+    assert_squares(outer_squares(a, g), squares_of(products(a, g)), a.dtype)
+    weights = randn(a.device, len(a), layout="gaps")
+    total = weighted_outer(a, g, weights)
+    assert total.is_contiguous()
+    assert_rounded(total, torch.tensordot(weights.double(), products(a, g), 1), a.dtype, term=1)
+
+
+@FORMS
+@each_dtype
+def test_each_dtype(device, sizes, dtype):
+    check(*factors(device, 3, *sizes, dtype=dtype))
+
+
+@FORMS
+@each_layout
+def test_each_layout(device, sizes, layout):
+    check(*factors(device, 3, *sizes, layout=layout))
+
+
+@pytest.mark.parametrize(
+    "sizes", [(270, 530, 610), (300, 400, 280), (20, 128, 3), (1, 1, 1)], ids=str
+)
+def test_several_blocks(device, sizes):
+    check(*factors(device, 2, *sizes))
+
+
+@given(
+    samples=st.integers(0, 4),
+    positions=st.integers(0, 20),
+    widths=st.tuples(st.integers(0, 80), st.integers(0, 80)),
+    dtype=dtypes,
+    layout=st.tuples(layouts, layouts),
+)
+def test_any_shape(device, samples, positions, widths, dtype, layout):
+    pairs = zip(widths, layout, strict=True)
+    check(*(randn(device, samples, positions, n, dtype=dtype, layout=each) for n, each in pairs))
+
+
+def test_expanded_factors(device):
+    check(randn(device, 1, 9, 70).expand(3, 9, 70), randn(device, 3, 1, 1).expand(3, 9, 80))
+
+
+@FORMS
+@pytest.mark.parametrize(
+    "scales", [(1e15, 1e15), (1e25, 1e-25), (1e-25, 1e10), (1, 1e-22), (1, 0)], ids=str
+)
+def test_squares_beyond_float32(device, sizes, scales):
+    a, g = factors(device, 3, *sizes)
+    a[1] *= scales[0]
+    g[1] *= scales[1]
+    assert_squares(outer_squares(a, g), squares_of(products(a, g)))
+
+
+def test_terms_that_cancel(device):
+    """Inputs with a common offset and gradients that sum to zero, as before a normalisation."""
+    a, g = factors(device, 2, 16, 200, 200)
+    a, g = a + 1000, g - g.mean(1, keepdim=True)
+    torch.testing.assert_close(outer_squares(a, g), squares_of(products(a, g)), rtol=1e-4, atol=0)
+
+
+@FORMS
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_non_finite_values_stay_in_their_sample(device, sizes, value):
+    a, g = factors(device, 3, *sizes)
+    g[1, -1, -1] = value
+    assert outer_squares(a, g).isfinite().tolist() == [True, False, True]
+    total = weighted_outer(a, g, torch.zeros(3, device=device))
+    assert total[:, -1].isnan().all()
+    assert not total[:, :-1].any()
