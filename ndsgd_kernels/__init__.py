@@ -1,6 +1,10 @@
 """Fused per-sample clipping and exact neighbour search for training on noisy labels."""
 
 from ndsgd_kernels.backends import backend
+from ndsgd_kernels.clipping.clipper import Clipper, attach
+from ndsgd_kernels.clipping.errors import ClippingError
+from ndsgd_kernels.clipping.sampling import PoissonSampler
+from ndsgd_kernels.clipping.settings import annealed_sigma
 from ndsgd_kernels.noisy_labels.audit import LabelAudit, Suspects
 from ndsgd_kernels.noisy_labels.auto import Auto
 from ndsgd_kernels.noisy_labels.corruption import check_noise_matrix, corrupt_labels, noise_matrix
@@ -25,11 +29,16 @@ __all__ = [
     "D2L",
     "Auto",
     "BackwardCorrection",
+    "Clipper",
+    "ClippingError",
     "ForwardCorrection",
     "Indexed",
     "LabelAudit",
     "LimitedGD",
+    "PoissonSampler",
     "Suspects",
+    "annealed_sigma",
+    "attach",
     "backend",
     "boot_hard",
     "boot_soft",

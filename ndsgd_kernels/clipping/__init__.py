@@ -1,0 +1,1 @@
+"""`attach`: per-sample clipping and noise for an unchanged model and training loop."""

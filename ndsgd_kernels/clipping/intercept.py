@@ -1,0 +1,130 @@
+"""Routes `backward()` to the attached clippers. Torch has no hook that sees a whole graph, so
+while any clipper is attached this stands in for the function that starts the autograd engine.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import CheckpointFunction
+
+from ndsgd_kernels.clipping import checkpointing
+from ndsgd_kernels.clipping.errors import ClippingError
+from ndsgd_kernels.clipping.graph import Vertex, walk
+
+_start_engine = torch.autograd._engine_run_backward
+_reentrant_checkpoint = CheckpointFunction.apply
+_in_forward = ContextVar("in_forward", default=False)
+
+
+@dataclass
+class Request:
+    """A call of `backward()` on a scalar loss, as one clipper is to carry it out."""
+
+    loss: Tensor
+    grad: Tensor
+    graph: list[Vertex]
+    names: dict[int, str]  # the parameters to clip, by id
+    others: list[Tensor | GradientEdge]  # what gets its ordinary gradient
+    retain_graph: bool
+
+
+class Handler(Protocol):
+    def claim(self, leaves: list[Tensor]) -> dict[int, str]:
+        """The names, by id, of the leaves that this handler clips."""
+
+    def backward(self, request: Request) -> None: ...
+
+
+_handlers: weakref.WeakSet[Handler] = weakref.WeakSet()
+
+
+def handlers() -> list[Handler]:
+    return list(_handlers)
+
+
+def install(handler: Handler) -> None:
+    _handlers.add(handler)
+    torch.autograd._engine_run_backward = _run_backward
+    CheckpointFunction.apply = staticmethod(_checkpoint)  # type: ignore[method-assign]
+
+
+def uninstall(handler: Handler) -> None:
+    _handlers.discard(handler)
+    if not _handlers and torch.autograd._engine_run_backward is _run_backward:
+        torch.autograd._engine_run_backward = _start_engine
+        del CheckpointFunction.apply
+
+
+@contextmanager
+def visible_graph() -> Iterator[None]:
+    """Keep every op a node of its own: compiled and reentrant regions would hide theirs."""
+    token = _in_forward.set(True)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        _in_forward.reset(token)
+
+
+def _checkpoint(*args: Any) -> Any:
+    return (checkpointing.transparent if _in_forward.get() else _reentrant_checkpoint)(*args)
+
+
+def accumulate(
+    roots: Sequence[Tensor | GradientEdge],
+    grads: Sequence[Tensor],
+    inputs: Sequence[Tensor | GradientEdge],
+    retain_graph: bool,
+) -> None:
+    """An ordinary backward that stops at `inputs`, which may be edges inside the graph."""
+    options = {"allow_unreachable": True, "accumulate_grad": True}
+    _start_engine(tuple(roots), tuple(grads), retain_graph, False, tuple(inputs), **options)
+
+
+def _run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    if not kwargs.get("accumulate_grad"):
+        return _start_engine(roots, *args, **kwargs)
+    grads, retain_graph, create_graph, inputs = args
+    if not all(isinstance(root, GradientEdge) or root.requires_grad for root in roots):
+        return _start_engine(roots, *args, **kwargs)
+    graph = walk(_node(root) for root in roots)
+    leaves = [vertex.leaf for vertex in graph if vertex.leaf is not None]
+    if inputs:
+        wanted = {_node(each) for each in inputs}
+        leaves = [v.leaf for v in graph if v.leaf is not None and v.node in wanted]
+    claims = [(handler, names) for handler in handlers() if (names := handler.claim(leaves))]
+    if not claims:
+        return _start_engine(roots, *args, **kwargs)
+    if create_graph or not all(isinstance(root, Tensor) for root in roots):
+        raise ClippingError(
+            f"the clipped gradient of {next(iter(claims[0][1].values()))} takes a backward from "
+            "tensors, without create_graph. Use torch.autograd.grad for other derivatives"
+        )
+    loss, grad = roots[0], grads[0]
+    if len(roots) > 1 or loss.ndim or loss.is_leaf:
+        with torch.enable_grad():
+            terms = [(root * g.detach()).sum() for root, g in zip(roots, grads, strict=True)]
+            loss = sum(terms[1:], terms[0])
+        grad, graph = torch.ones_like(loss), walk([loss.grad_fn])
+    clipped = {key for _, names in claims for key in names}
+    others: list[Any] = [leaf for leaf in leaves if id(leaf) not in clipped]
+    others += [each for each in inputs if not hasattr(_node(each), "variable")]
+    # One thread keeps the hooks of a pass in the caller's context, backend choice included.
+    with torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
+        while claims:
+            handler, names = claims.pop()
+            keep = retain_graph or bool(claims)
+            handler.backward(Request(loss, grad, graph, names, others, keep))
+            others = []
+    return ()
+
+
+def _node(end: Tensor | GradientEdge) -> Any:
+    return end.node if isinstance(end, GradientEdge) else end.grad_fn or get_gradient_edge(end).node

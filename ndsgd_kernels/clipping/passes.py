@@ -1,0 +1,184 @@
+"""The backward passes of a clipped step: one that finds the norms, and one that fills `.grad`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ndsgd_kernels.clipping.graph import Vertex
+from ndsgd_kernels.clipping.intercept import Request, accumulate
+from ndsgd_kernels.clipping.ownership.trace import Cut
+from ndsgd_kernels.clipping.plan import Plan, Use
+from ndsgd_kernels.clipping.rules.general import Replay
+from ndsgd_kernels.clipping.rules.site import Site
+from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads
+from ndsgd_kernels.clipping.tangles import tangle_squares
+from ndsgd_kernels.ops.sample_squares import sample_squares
+from ndsgd_kernels.ops.weighted_sum import weighted_sum
+from python_fallback.precision import accumulator
+
+Grads = tuple[Tensor | None, ...]
+Layer = str  # the parameters that share a bound: "" for all of them, or a key of max_grad_norm
+
+
+class Passes:
+    def __init__(
+        self, request: Request, plan: Plan, layer_of: Callable[[Vertex], Layer], two_pass: bool
+    ) -> None:
+        self._request, self._plan, self._layer_of = request, plan, layer_of
+        self._layers = {use: layer_of(leaf) for use, leaf in plan.direct.items()}
+        for tangle in plan.tangles:
+            layer, *others = set(map(layer_of, tangle.leaves))
+            self._layers |= dict.fromkeys(tangle.uses, layer)
+            two_pass |= bool(others)
+        self.two_pass = two_pass or plan.needs_second_pass
+        self._kept: dict[Use, SampleGrads] = {}
+        self._replays: dict[Use, Replay] = {}
+        self._penalty_grads: dict[Vertex, Grads] = {}
+        self._squares: dict[Layer, list[Tensor]] = defaultdict(list)
+
+    def measure(self) -> dict[Layer, Tensor]:
+        """Run the backward without the weight gradients; return each sample's squared norms."""
+        plan, request = self._plan, self._request
+        prehooks: list[tuple[Vertex, Callable[[Grads], None]]] = [
+            *((site.vertex, partial(self._apply_rule, site, rule)) for site, rule in plan.sites),
+            *((op, partial(self._keep_for_replay, op)) for op in plan.replayed),
+            *((op, partial(self._penalty_grads.__setitem__, op)) for op, _ in plan.trace.penalties),
+        ]
+        ends = [GradientEdge(vertex.node, 0) for vertex, _ in prehooks]
+        with ExitStack() as stack:
+            for vertex, hook in prehooks:
+                stack.enter_context(vertex.node.register_prehook(hook))
+            for cut in plan.shared_cuts:
+                stack.enter_context(cut.vertex.node.register_hook(partial(self._keep_cut, cut)))
+                ends.append(cut.vertex.input_edge(cut.index))
+            keep = request.retain_graph or self.two_pass
+            accumulate([request.loss], [request.grad], [*ends, *request.others], keep)
+        return self._total_squares()
+
+    def deliver(self, factors: dict[Layer, Tensor], scale: float) -> None:
+        """Add scale · (Σ factor[i] · gradient i + the penalties' gradient) to each `.grad`."""
+        if self.two_pass:
+            self._kept.clear()
+            self._replays.clear()
+            for position, (layer, each) in enumerate(factors.items(), start=1):
+                self._backward_again(layer, each, scale, last=position == len(factors))
+        else:
+            self._backward_from_uses(factors, scale)
+
+    def _apply_rule(self, site: Site, rule: ModuleType, grads: Grads) -> None:
+        if grads[0] is None:
+            return
+        for index, piece in rule.sample_grads(site, grads[0]).items():
+            use = site.vertex, index
+            if use not in self._plan.direct:
+                self._kept[use] = piece
+                continue
+            if not self.two_pass:
+                piece = self._kept[use] = piece.compact()
+            if self.two_pass or not _is_batched(piece):
+                self._squares[self._layers[use]].append(piece.squares())
+
+    def _keep_for_replay(self, op: Vertex, grads: Grads) -> None:
+        trace = self._plan.trace
+        replay = Replay(op.run, grads, trace.layouts[op], trace.hypothesis.batch)
+        self._replays |= {(op, index): replay for index in self._plan.replayed[op]}
+
+    def _keep_cut(self, cut: Cut, grads: Grads, _: Grads) -> None:
+        batch = self._plan.trace.hypothesis.batch
+        self._replays[cut.vertex, cut.index] = Replay(list, grads, {cut.index: cut.layout}, batch)
+
+    def _total_squares(self) -> dict[Layer, Tensor]:
+        plan = self._plan
+        direct = [use for use in self._kept if use in plan.direct and _is_batched(self._kept[use])]
+        for (layer, *_), grads in self._alike(direct).items():
+            self._squares[layer].append(sample_squares(list(grads.values())))
+        for tangle in plan.tangles:
+            found = tangle_squares(tangle, self._kept, self._replays, plan.trace.hypothesis.batch)
+            for leaf, squares in found.items():
+                self._squares[self._layer_of(leaf)].append(squares)
+        device = self._request.loss.device
+        return {
+            layer: torch.stack([part.to(device) for part in parts]).sum(0)
+            for layer, parts in self._squares.items()
+        }
+
+    def _alike(
+        self, uses: Sequence[Use]
+    ) -> dict[tuple[Layer, torch.device, torch.dtype], dict[Use, Tensor]]:
+        """The dense gradients among these, in sets that one launch can take."""
+        sets: dict[tuple[Layer, torch.device, torch.dtype], dict[Use, Tensor]] = defaultdict(dict)
+        for use in uses:
+            if isinstance(piece := self._kept[use], Dense):
+                sets[self._layers[use], piece.grads.device, piece.grads.dtype][use] = piece.grads
+        return sets
+
+    def _backward_from_uses(self, factors: dict[Layer, Tensor], scale: float) -> None:
+        cache: dict[tuple[Layer, torch.device, torch.dtype], Tensor] = {}
+
+        def weights(layer: Layer, device: torch.device, dtype: torch.dtype) -> Tensor:
+            if (key := (layer, device, accumulator(dtype))) not in cache:
+                cache[key] = (factors[layer] * scale).to(device, key[2])
+            return cache[key]
+
+        totals: dict[Use, Tensor] = {}
+        sets = self._alike(list(self._kept))
+        while sets:
+            key, grads = sets.popitem()
+            totals |= zip(grads, weighted_sum(list(grads.values()), weights(*key)), strict=True)
+            del grads
+        while self._kept:
+            use, piece = self._kept.popitem()
+            if use not in totals:
+                like = use[0].node._input_metadata[0]
+                totals[use] = piece.weighted(weights(self._layers[use], like.device, like.dtype))
+        for op, index in self._plan.trace.penalties:
+            if (penalty := op.run(self._penalty_grads[op])[index]) is not None:
+                totals[op, index] = penalty * scale
+        grads = [_shaped(total, op.input_shape(index)) for (op, index), total in totals.items()]
+        roots = [_root(op, index, grad) for (op, index), grad in zip(totals, grads, strict=True)]
+        accumulate(roots, grads, self._parameters(None), self._request.retain_graph)
+
+    def _backward_again(self, layer: Layer, factors: Tensor, scale: float, last: bool) -> None:
+        def reweight(cut: Cut, grads: Grads, _: Grads) -> Grads | None:
+            if (grad := grads[cut.index]) is None:
+                return None
+            weights = factors.to(grad.device, accumulator(grad.dtype))
+            grad = (grad * cut.layout.spread(weights, list(grad.shape))).to(grad.dtype)
+            return (*grads[: cut.index], grad, *grads[cut.index + 1 :])
+
+        request = self._request
+        with ExitStack() as stack:
+            for cut in self._plan.trace.cuts:
+                stack.enter_context(cut.vertex.node.register_hook(partial(reweight, cut)))
+            keep = request.retain_graph or not last
+            accumulate([request.loss], [request.grad * scale], self._parameters(layer), keep)
+
+    def _parameters(self, layer: Layer | None) -> list[Tensor]:
+        vertices = self._plan.trace.lineage.has_data
+        return [
+            v.leaf for v in vertices if v.leaf is not None and layer in (None, self._layer_of(v))
+        ]
+
+
+def _is_batched(piece: SampleGrads) -> bool:
+    """Small dense gradients wait, so that one launch measures them all."""
+    return isinstance(piece, Dense) and piece.known_squares is None
+
+
+def _shaped(grad: Tensor, shape: list[int]) -> Tensor:
+    return grad if list(grad.shape) == shape else grad.reshape(shape)
+
+
+def _root(op: Vertex, index: int, grad: Tensor) -> Tensor | GradientEdge:
+    # Autograd copies a gradient that we still hold, but adopts the fresh view that a node makes.
+    parameter = op.source(index)[0].leaf
+    if parameter is None or grad.is_sparse:
+        return op.input_edge(index)
+    with torch.enable_grad():
+        return parameter.view(parameter.shape)

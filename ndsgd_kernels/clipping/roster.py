@@ -1,0 +1,92 @@
+"""Which parameters are clipped. It is read afresh at each backward, as models change."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ndsgd_kernels.clipping.errors import ClippingError
+
+Excluded = str | Tensor | nn.Module
+
+
+def _is_within(name: str, prefix: str) -> bool:
+    return name == prefix or not prefix or name.startswith(f"{prefix}.")
+
+
+def _stepping(optimizer: object) -> Optimizer:
+    """The optimizer itself, or the one inside a framework's wrapper."""
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
+    inner = getattr(optimizer, "optimizer", None)
+    return _stepping(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+class Roster:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        exclude: Iterable[Excluded],
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        self.model = model
+        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        self.optimizers = [_stepping(each) for each in optimizers]
+        self._exclude = [exclude] if isinstance(exclude, Excluded) else list(exclude)
+        for entry in self._exclude:
+            if not isinstance(entry, Excluded):
+                kind = type(entry).__name__
+                raise TypeError(f"exclude takes names, parameters and modules, got {kind}")
+        self.check_names("exclude", [entry for entry in self._exclude if isinstance(entry, str)])
+        self._holders: dict[str, int] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.parameters = dict(self.model.named_parameters())
+        self._excluded = {id(p) for entry in self._exclude for p in self._parameters_of(entry)}
+        self.clipped = {
+            name: parameter
+            for name, parameter in self.parameters.items()
+            if parameter.requires_grad and id(parameter) not in self._excluded
+        }
+        self.names = {id(parameter): name for name, parameter in self.clipped.items()}
+
+    def held_by(self, optimizer: int, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self._holders.get(name) == optimizer]
+
+    def check_names(self, argument: str, prefixes: Iterable[str]) -> None:
+        for prefix in filter(None, prefixes):
+            if not self._parameters_of(prefix):
+                raise ValueError(f"{argument} names {prefix!r}, but no parameter is called so")
+
+    def check(self) -> None:
+        """The model and the optimizers must agree on what is trained."""
+        holders = {}
+        for index, optimizer in enumerate(self.optimizers):
+            for number, group in enumerate(optimizer.param_groups):
+                for place, parameter in enumerate(group["params"]):
+                    if name := self.names.get(id(parameter)):
+                        holders[name] = index
+                    elif parameter.requires_grad and id(parameter) not in self._excluded:
+                        raise ClippingError(
+                            f"the optimizer's param_groups[{number}]['params'][{place}], of shape "
+                            f"{list(parameter.shape)}, is not part of the attached model, so it "
+                            "would not be clipped. Register it in the model, or list it in exclude"
+                        )
+        for name, parameter in self.clipped.items():
+            if name not in holders:
+                raise ClippingError(
+                    f"{name} is trainable, but no attached optimizer holds it. Add it to one, "
+                    "freeze it, or list it in exclude"
+                )
+            if parameter.is_complex():
+                raise ClippingError(f"{name} is complex. Store it as real, or list it in exclude")
+        self._holders |= holders
+
+    def _parameters_of(self, entry: Excluded) -> list[Tensor]:
+        if isinstance(entry, str):
+            named = self.model.named_parameters(remove_duplicate=False)
+            return [parameter for name, parameter in named if _is_within(name, entry)]
+        return [entry] if isinstance(entry, Tensor) else list(entry.parameters())

@@ -1,0 +1,96 @@
+"""Convolutions of one to three axes, transposed ones included."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ndsgd_kernels.clipping.rules.site import Grads, Site
+from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads, scale_samples
+from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
+from ndsgd_kernels.ops.conv_squares import conv_squares
+
+KINDS = ("Convolution",)
+
+
+class Geometry(NamedTuple):
+    kernel_size: list[int]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+
+
+@dataclass(slots=True)
+class Patches:
+    x: Tensor  # [B, Cin, *S]
+    grad: Tensor  # [B, Cout, *S']
+    geometry: Geometry
+
+    @property
+    def shape(self) -> torch.Size:
+        channels = self.x.shape[1] // self.geometry.groups
+        return torch.Size([self.grad.shape[1], channels, *self.geometry.kernel_size])
+
+    def dense(self, samples: slice) -> Tensor:
+        return conv_sample_grads(self.x[samples], self.grad[samples], *self.geometry)[0]
+
+    def squares(self) -> Tensor:
+        return conv_squares(self.x, self.grad, *self.geometry)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        x, grad = self.x, self.grad
+        if x.numel() < grad.numel():
+            x = scale_samples(x, weights)
+        else:
+            grad = scale_samples(grad, weights)
+        _, stride, padding, dilation, groups = self.geometry
+        settings = stride, padding, dilation, False, [0] * len(stride), groups
+        return torch.ops.aten.convolution_backward.default(
+            grad, x, x.new_empty(self.shape), None, *settings, [False, True, False]
+        )[1]
+
+    def compact(self) -> SampleGrads:
+        if len(self.x) * self.shape.numel() > self.x.numel() + self.grad.numel():
+            return self
+        return Dense(*conv_sample_grads(self.x, self.grad, *self.geometry))
+
+
+def accepts(site: Site) -> bool:
+    vertex = site.vertex
+    has_frames = site.layout.owners is not None or site.shape[0] != site.batch
+    # Otherwise the transpose of a transposed convolution has more positions than its input.
+    fits = max(vertex.setting("output_padding")) < min(vertex.setting("stride"))
+    return 0 not in site.inputs and fits and not (has_frames and len(site.shape) == 5)
+
+
+def sample_grads(site: Site, grad: Tensor) -> Grads:
+    grads: Grads = {}
+    if 1 in site.inputs:
+        grads[1] = _weight(site, grad)
+    if 2 in site.inputs:
+        grads[2] = site.sum_rows(grad.sum(list(range(2, grad.ndim))))
+    return grads
+
+
+def _weight(site: Site, grad: Tensor) -> Patches:
+    vertex = site.vertex
+    x = vertex.saved("input")
+    if vertex.setting("transposed"):
+        x, grad = grad, x
+    kernel = vertex.input_shape(1)[2:]
+    stride, padding, dilation = (
+        (list(vertex.setting(name)) * len(kernel))[: len(kernel)]
+        for name in ("stride", "padding", "dilation")
+    )
+    if site.layout.owners is not None or len(x) != site.batch:
+        # A sample's several frames become one more axis, which the kernel does not span.
+        x, grad = (site.by_sample(each).transpose(1, 2) for each in (x, grad))
+        kernel, stride, padding, dilation = (
+            [1, *kernel],
+            [1, *stride],
+            [0, *padding],
+            [1, *dilation],
+        )
+    return Patches(x, grad, Geometry(kernel, stride, padding, dilation, vertex.setting("groups")))
