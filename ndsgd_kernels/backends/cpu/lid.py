@@ -1,3 +1,22 @@
-from python_fallback.lid import lid, lid_backward
+from torch import Tensor
 
-__all__ = ["lid", "lid_backward"]
+from ndsgd_kernels.backends.cpu.knn import knn, knn_backward
+from python_fallback.precision import accumulator
+
+
+def lid(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    estimates = x.new_empty(x.shape[:2], dtype=accumulator(x.dtype))
+    return estimates, *knn(x, reference, k, estimates)
+
+
+def lid_backward(
+    grad: Tensor,
+    x: Tensor,
+    reference: Tensor | None,
+    estimates: Tensor,
+    distances: Tensor,
+    indices: Tensor,
+    to_reference: bool,
+) -> tuple[Tensor, Tensor]:
+    estimates = estimates.contiguous()
+    return knn_backward(grad, x, reference, distances, indices, to_reference, estimates)

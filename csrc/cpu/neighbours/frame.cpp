@@ -1,0 +1,58 @@
+#include "cpu/neighbours/frame.h"
+
+#include <algorithm>
+
+#include "cpu/neighbours/lanes.h"
+
+namespace nk::neighbours {
+namespace {
+
+constexpr int kTriples = 4;
+
+// Writes the mean of a few medians of three, which one wild row cannot move, and returns the
+// power of two that brings the medians' spread near 1.
+template <class T>
+double locate(const Points& points, double* origin) {
+  using Real = Acc<T>;
+  using V = Vec<Real>;
+  const auto sample = [&](int i, int64_t column) {
+    const T* row = points.row<T>(points.count * (2 * i + 1) / (6 * kTriples));
+    const V v = load_some(row + column, points.width - column);
+    return v - v == 0 ? v : V{};
+  };
+  V spread{}, size{};
+  for (int64_t column = 0; column < points.width; column += kLanes<Real>) {
+    V mean{}, previous{};
+    for (int i = 0; i < kTriples; ++i) {
+      const V a = sample(i, column), b = sample(i + kTriples, column);
+      const V median =
+          greater(lesser(a, b), lesser(greater(a, b), sample(i + 2 * kTriples, column)));
+      const V part = median / kTriples;
+      if (i) spread = greater(spread, greater(part - previous, previous - part));
+      mean += previous = part;
+    }
+    size = greater(size, greater(mean, -mean));
+    for (int lane = 0; lane < kLanes<Real>; ++lane) origin[column + lane] = mean[lane];
+  }
+  const double offset = greatest_lane(size), unit = greatest_lane(spread);
+  if (offset == 0 && unit == 0) return 1;
+  constexpr int kLimit = std::numeric_limits<Real>::max_exponent - 2;
+  const int exponent = std::ilogb(unit > 0 ? std::max(unit, offset * 0x1p-60) : offset);
+  return std::ldexp(1.0, -std::clamp(exponent, -kLimit, kLimit));
+}
+
+}  // namespace
+
+Frame::Frame(const Points& points) : origin(padded(points.width, kWidth)) {
+  const int64_t width = padded(points.width, kWidth);
+  std::fill_n(+origin, width, 0.0);
+  with_float_type(points.dtype, [&](auto element) {
+    using Limits = std::numeric_limits<Acc<decltype(element)>>;
+    scale = locate<decltype(element)>(points, origin);
+    resolution = static_cast<float>(2 * (Limits::denorm_min() * scale));
+    reach = static_cast<float>(std::min<double>(kExtent, Limits::max() * scale) / 2);
+  });
+  for (int64_t i = 0; i < width; ++i) origin[i] *= scale;
+}
+
+}  // namespace nk::neighbours

@@ -1,0 +1,59 @@
+// The coordinates that scores are computed in, and the bound on a score's error.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/neighbours/problem.h"
+
+namespace nk::neighbours {
+
+// A point x has the coordinates x * scale - origin, which are near 1 for typical points. The frame
+// is guessed from a few rows: a poor guess weakens the filter, but never changes a result.
+struct Frame {
+  // Coordinates are clamped to this, so that squares stay finite. Clamping shortens distances, so
+  // a score still bounds a distance from below.
+  static constexpr float kExtent = 0x1p40f;
+
+  explicit Frame(const Points& points);
+
+  double scale;           // a power of two
+  Buffer<double> origin;  // exact in the input's accumulator type, and zero-padded
+  float resolution;       // the least distance that the results can hold
+  float reach;            // beyond this, points may be clamped or distances may overflow
+};
+
+// What is known of the true distance d in a frame, given a score s of a query whose norm is r:
+//   sqrt(s - floor) / growth - slack <= d <= (sqrt(s + floor) + slack) * growth
+// docs/neighbours.md derives it.
+class Bound {
+ public:
+  // A point is stored within `relative` times its norm, plus `absolute`, of where it is. A score is
+  // within `rounding` times the sum of the two squared norms of the stored points' squared
+  // distance.
+  struct Error {
+    float relative, absolute, rounding;
+  };
+
+  Bound(const Frame& frame, Error error, float squared_norm) {
+    const float norm = (std::sqrt(squared_norm) + error.absolute) * (1.01f + error.rounding);
+    // The last term covers this class's own arithmetic and ties between rounded distances.
+    growth_ = 1 / (1 - error.relative - 2 * error.rounding - 0x1p-19f);
+    slack_ = 2 * (error.relative * norm + error.absolute) + frame.resolution;
+    floor_ = error.rounding < 0.01f ? 3 * error.rounding * norm * norm : kInfinity;
+    reach_ = frame.reach - norm;
+  }
+
+  // No point that is within `distance`, or ties with it, has a higher score.
+  float highest_score(float distance) const {
+    const float stretched = (distance + slack_) * growth_;
+    return distance < reach_ ? stretched * stretched + floor_ : kInfinity;
+  }
+
+  // No point with at most this score is farther away, unless the result is beyond reach.
+  float farthest(float score) const { return (std::sqrt(score + floor_) + slack_) * growth_; }
+
+ private:
+  float growth_, slack_, floor_, reach_;
+};
+
+}  // namespace nk::neighbours

@@ -1,0 +1,52 @@
+// Points rounded to int16 and laid out for the tile kernel, which scores every pair of them.
+#pragma once
+
+#include "cpu/neighbours/frame.h"
+#include "cpu/neighbours/lanes.h"
+
+namespace nk::neighbours {
+
+// A tile's sums take half the registers.
+constexpr int kTileRows = kWidth > 8 ? 8 : 4, kTileColumns = 2 * kWidth;
+
+// A panel is kWidth points, one per lane, and a word is two of a point's features. Each run of
+// kChunk features of each point has its own step, so a wild row or feature coarsens no other.
+class Panels {
+ public:
+  static constexpr int64_t kChunk = 256;
+
+  Panels(int64_t capacity, int64_t width);
+
+  static Bound::Error error(int64_t width);
+
+  // Stores points [begin, end) from `slot` on, which is a multiple of kTileColumns, and fills their
+  // last tile with points that score NaN, as non-finite ones do.
+  void pack(const Points& points, const Frame& frame, int64_t begin, int64_t end, int64_t slot);
+
+  // Squared distances from kTileRows points, from slot `row` on, to the slots [begin, end) of
+  // `columns`, which are multiples of kTileColumns.
+  void score(int64_t row, const Panels& columns, int64_t begin, int64_t end, float* scores,
+             int64_t pitch) const;
+
+  const float* squared_norms() const { return squared_norms_; }
+
+ private:
+  template <class T>
+  void pack_panel(const Points& points, const Frame& frame, int64_t first, int64_t count,
+                  int64_t slot);
+  template <bool kVnni>
+  void score_chunk(int64_t chunk, int64_t row, const Panels& columns, int64_t begin, int64_t end,
+                   float* scores, int64_t pitch) const;
+
+  int64_t features(int64_t chunk) const { return std::min(kChunk, width_ - chunk * kChunk); }
+  uint32_t* panel(int64_t chunk, int64_t slot) const {
+    return words_ + chunk * (kChunk / 2) * capacity_ + slot * pieces(features(chunk), 2);
+  }
+
+  int64_t capacity_, width_, chunks_;
+  Buffer<uint32_t> words_;       // [chunk][panel][pair of features][lane]
+  Buffer<float> steps_;          // [chunk][slot]
+  Buffer<float> squared_norms_;  // [slot], of the rounded points
+};
+
+}  // namespace nk::neighbours

@@ -1,0 +1,130 @@
+#include "cpu/neighbours/shortlists.h"
+
+#include <algorithm>
+
+namespace nk::neighbours {
+namespace {
+
+// A value that at least k of the scores do not exceed, and if ties allow, at most k + surplus;
+// infinity if there is none. It bisects bit patterns, which non-negative floats are ordered by.
+float kth_score(const float* scores, int64_t count, int64_t k, int64_t surplus) {
+  Floats lows = broadcast(kInfinity), highs{};
+  for (int64_t i = 0; i < count; i += kWidth)
+    lows = lesser(load(scores + i), lows), highs = greater(load(scores + i), highs);
+  const float least = least_lane(lows), most = greatest_lane(highs);
+  int32_t low = bit_cast<int32_t>(greater(least, 0.f)), high = bit_cast<int32_t>(most);
+  int32_t found = bit_cast<int32_t>(kInfinity);
+  while (low <= high) {
+    const int32_t middle = low + (high - low) / 2;
+    const Floats pivot = Floats(broadcast(middle));
+    Ints counts{};
+    for (int64_t i = 0; i < count; i += kWidth) counts -= load(scores + i) <= pivot;
+    const int64_t extra = sum_lanes(counts) - k;
+    if (static_cast<uint64_t>(extra) <= static_cast<uint64_t>(surplus)) return pivot[0];
+    const int32_t enough = -(extra > 0);  // a mask: this would be a coin toss as a branch
+    found = (middle & enough) | (found & ~enough);
+    high = ((middle - 1) & enough) | (high & ~enough);
+    low = (low & enough) | ((middle + 1) & ~enough);
+  }
+  return bit_cast<float>(found);
+}
+
+}  // namespace
+
+Shortlists::Shortlists(const Problem& problem, const Frame& frame, Bound::Error error,
+                       int64_t slots)
+    : frame_(frame),
+      error_(error),
+      k_(problem.k),
+      width_(problem.queries.width),
+      capacity_(capacity(problem) - kWidth),
+      pitch_(capacity(problem) + kWidth),
+      owners_(slots),
+      limits_(slots),
+      scores_(slots * pitch_),
+      counts_(slots),
+      ids_(slots * pitch_) {}
+
+int64_t Shortlists::capacity(const Problem& problem) {
+  return padded(std::min(2 * problem.k, problem.reference.count) + 8, 16) + kWidth;
+}
+
+void Shortlists::start(int64_t slot, int64_t query, float squared_norm) {
+  new (owners_ + slot) Owner{query, Bound(frame_, error_, squared_norm)};
+  limits_[slot] = kInfinity;
+  counts_[slot] = 0;
+}
+
+void Shortlists::lower_limit(int64_t slot, float distance) {
+  limits_[slot] = std::min(limits_[slot], owners_[slot].bound.highest_score(distance));
+}
+
+void Shortlists::seed(int64_t slot, const float* scores, int64_t count, int64_t first,
+                      const int32_t* ids, Refiner& refiner) {
+  float* kept = scores_ + slot * pitch_;
+  int32_t* kept_ids = ids_ + slot * pitch_;
+  // The k-th of the minima of disjoint groups bounds the k-th of all the scores.
+  const int64_t groups = capacity_;
+  float kth;
+  if (count <= 3 * groups) {
+    kth = kth_score(scores, count, k_, k_ / 8);
+  } else {
+    for (int64_t group = 0; group < groups; group += kWidth) {
+      Floats least = broadcast(kInfinity);
+      for (int64_t i = group; i < count; i += groups) least = lesser(load(scores + i), least);
+      store(kept + group, least);
+    }
+    kth = kth_score(kept, groups, k_, k_ / 8);
+  }
+  lower_limit(slot, owners_[slot].bound.farthest(kth));
+
+  Floats limit = broadcast(limits_[slot]);
+  Ints next = lane_numbers() + static_cast<int32_t>(first);
+  int64_t size = 0;
+  for (int64_t i = 0; i < count; i += kWidth, next += kWidth) {
+    const Floats v = load(scores + i);
+    const uint32_t bits = at_most(v, limit);
+    store_chosen(kept + size, v, bits);
+    size += store_chosen(kept_ids + size, ids ? load_as<Ints>(ids + i) : next, bits);
+    if (__builtin_expect(size >= capacity_, 0)) {
+      counts_[slot] = static_cast<int32_t>(size);
+      make_room(slot, refiner);
+      size = counts_[slot], limit = broadcast(limits_[slot]);
+    }
+  }
+  counts_[slot] = static_cast<int32_t>(size);
+}
+
+void Shortlists::thin(int64_t slot, int64_t surplus) {
+  float* scores = scores_ + slot * pitch_;
+  int32_t* ids = ids_ + slot * pitch_;
+  const int64_t count = counts_[slot];
+  store(scores + count, broadcast(kNaN));
+  lower_limit(slot, owners_[slot].bound.farthest(kth_score(scores, count, k_, surplus)));
+  const Floats limit = broadcast(limits_[slot]);
+  int32_t size = 0;
+  for (int64_t i = 0; i < count; i += kWidth) {
+    const Floats v = load(scores + i);
+    const uint32_t bits = at_most(v, limit);
+    store_chosen(ids + size, load_as<Ints>(ids + i), bits);
+    size += store_chosen(scores + size, v, bits);
+  }
+  counts_[slot] = size;
+}
+
+void Shortlists::make_room(int64_t slot, Refiner& refiner) {
+  thin(slot, k_ / 4);
+  if (counts_[slot] < capacity_ - capacity_ / 8) return;
+  // The scores cannot tell these points apart.
+  const double kth = refiner.merge(owners_[slot].query, ids_ + slot * pitch_, counts_[slot]);
+  lower_limit(slot, static_cast<float>(std::min<double>(kth * frame_.scale, Frame::kExtent)));
+  counts_[slot] = 0;
+}
+
+void Shortlists::finish(int64_t slot, Refiner& refiner) {
+  // Thinning costs about as much as measuring 600 features.
+  if ((counts_[slot] - k_ - k_ / 8) * (width_ + 64) > 600) thin(slot, k_ / 16);
+  refiner.merge(owners_[slot].query, ids_ + slot * pitch_, counts_[slot]);
+}
+
+}  // namespace nk::neighbours

@@ -1,0 +1,65 @@
+// The filter: for each query, the points whose scores cannot rule them out. Candidates are appended
+// unsorted and thinned when their list is full, which costs far less than a heap.
+#pragma once
+
+#include "cpu/neighbours/frame.h"
+#include "cpu/neighbours/lanes.h"
+#include "cpu/neighbours/refiner.h"
+
+namespace nk::neighbours {
+
+class Shortlists {
+ public:
+  Shortlists(const Problem& problem, const Frame& frame, Bound::Error error, int64_t slots);
+
+  static int64_t capacity(const Problem& problem);
+
+  // Gives `slot` to a query, whose squared norm in the frame is NaN if it is not finite.
+  void start(int64_t slot, int64_t query, float squared_norm);
+
+  // Fills an empty list from `count` scores, a multiple of kWidth, of the points `first` + i, or
+  // `ids`[i] if given. Seeing them all at once gives a tight limit at little cost.
+  void seed(int64_t slot, const float* scores, int64_t count, int64_t first, const int32_t* ids,
+            Refiner& refiner);
+
+  NK_INLINE void offer(int64_t slot, float score, int32_t id, Refiner& refiner) {
+    int32_t count = counts_[slot];
+    scores_[slot * pitch_ + count] = score;
+    ids_[slot * pitch_ + count] = id;
+    counts_[slot] = count += score <= limits_[slot];
+    if (__builtin_expect(count >= capacity_, 0)) make_room(slot, refiner);
+  }
+
+  NK_INLINE void offer(int64_t slot, Floats scores, Ints ids, Refiner& refiner) {
+    const uint32_t bits = at_most(scores, broadcast(limits_[slot]));
+    const int64_t end = slot * pitch_ + counts_[slot];
+    store_chosen(scores_ + end, scores, bits);
+    if ((counts_[slot] += store_chosen(ids_ + end, ids, bits)) >= capacity_)
+      make_room(slot, refiner);
+  }
+
+  // Hands the list's survivors to the exact stage.
+  void finish(int64_t slot, Refiner& refiner);
+
+  // The highest score that can still matter to each slot.
+  float* limits() const { return limits_; }
+
+ private:
+  struct Owner {
+    int64_t query;
+    Bound bound;
+  };
+
+  void lower_limit(int64_t slot, float distance);
+  void thin(int64_t slot, int64_t surplus);
+  void make_room(int64_t slot, Refiner& refiner);
+
+  const Frame& frame_;
+  const Bound::Error error_;
+  const int64_t k_, width_, capacity_, pitch_;
+  Buffer<Owner> owners_;
+  Buffer<float> limits_, scores_;
+  Buffer<int32_t> counts_, ids_;
+};
+
+}  // namespace nk::neighbours

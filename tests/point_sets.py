@@ -1,0 +1,101 @@
+"""Hostile point sets, and the float64 search that results are judged against."""
+
+import math
+
+import torch
+
+
+def _with(points, index, value):
+    points[index] = value
+    return points
+
+
+def _last_bits(n, d):
+    return (torch.randn(d).view(torch.int32) + torch.randint(4, (n, d)).int()).view(torch.float32)
+
+
+def _non_finite(n, d):
+    points = torch.randn(n, d)
+    points[0::7, 0], points[3::11, -1], points[5::13] = math.nan, math.inf, -math.inf
+    return points
+
+
+def _row_scales(n, d, decades, dtype):
+    return torch.randn(n, d, dtype=dtype) * 10 ** torch.empty(n, 1, dtype=dtype).uniform_(
+        -decades, decades
+    )
+
+
+POINT_SETS = {
+    "gaussian": torch.randn,
+    "offset": lambda n, d: 512_000 + torch.randn(n, d),
+    "far clusters": lambda n, d: (
+        1e4 * torch.randn(3, d)[torch.arange(n) % 3] + torch.randn(n, d) / 50
+    ),
+    "huge feature": lambda n, d: _with(torch.randn(n, d), (..., 0), 1e7 * torch.randint(3, (n,))),
+    "huge row": lambda n, d: _with(torch.randn(n, d), n // 2, 1e30),
+    "last bits": _last_bits,
+    "duplicates": lambda n, d: torch.randn(n // 3 + 1, d)[torch.randint(n // 3 + 1, (n,))],
+    "all equal": lambda n, d: torch.randn(d).repeat(n, 1),
+    "lattice": lambda n, d: torch.randint(3, (n, d)).float(),
+    "sorted line": lambda n, d: torch.linspace(9, 0, n)[:, None] * torch.randn(d),
+    "scale 1e-15": lambda n, d: 1e-15 * torch.randn(n, d),
+    "scale 1e15": lambda n, d: 1e15 * torch.randn(n, d),
+    "scale 1e-30": lambda n, d: 1e-30 * torch.randn(n, d),
+    "scale 1e30": lambda n, d: 1e30 * torch.randn(n, d),
+    "every scale": lambda n, d: _row_scales(n, d, 30, torch.float32),
+    "non-finite": _non_finite,
+    "float16 overflow": lambda n, d: (6e4 * torch.rand(n, d)).half(),
+    "bfloat16": lambda n, d: torch.randn(n, d).bfloat16(),
+    "float64 offset": lambda n, d: 1e12 + torch.randn(n, d, dtype=torch.float64),
+    "float64 every scale": lambda n, d: _row_scales(n, d, 250, torch.float64),
+}
+
+
+def all_distances(x, reference=None):
+    """[N, M] in float64, with NaN for a pair that cannot be neighbours."""
+    a, b = x.double().cpu(), (x if reference is None else reference).double().cpu()
+    if x.dtype == torch.float64:
+        distances = a.new_zeros(len(a), len(b))
+        for column in range(a.shape[1]):
+            distances = distances.hypot(a[:, None, column] - b[None, :, column])
+    else:
+        distances = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
+    distances[~a.isfinite().all(1)] = math.nan
+    distances[:, ~b.isfinite().all(1)] = math.nan
+    return distances.fill_diagonal_(math.nan) if reference is None else distances
+
+
+def assert_exact(found, x, reference=None, same_indices=False):
+    """Indices are judged by their distances, unless the ties are exact in any arithmetic."""
+    distances, indices = (t.cpu() for t in found)
+    assert distances.dtype == (torch.float64 if x.dtype == torch.float64 else torch.float32)
+    assert indices.dtype == torch.int64
+    k, pairs, finite = indices.shape[1], all_distances(x, reference), x.isfinite().all(1).cpu()
+    assert distances[~finite].isnan().all()
+    assert (indices[~finite] == -1).all()
+    distances, indices, pairs = distances[finite], indices[finite], pairs[finite]
+
+    expected = pairs.topk(k, largest=False).values
+    missing = expected.isnan()
+    assert torch.equal(indices == -1, missing)
+    expected = expected.masked_fill(missing, math.inf)
+    gathered = pairs.gather(1, indices.clamp(min=0)).masked_fill(missing, math.inf)
+    rtol = 1e-12 if x.dtype == torch.float64 else 1e-5
+    torch.testing.assert_close(distances.double(), expected, rtol=rtol, atol=0)
+    torch.testing.assert_close(gathered, expected, rtol=rtol, atol=0)
+
+    steps, index_steps = distances.diff(), indices.diff()
+    assert ((steps > 0) | ((steps == 0) & (index_steps > 0)) | missing[:, 1:]).all()
+    if same_indices:
+        order = pairs.to(distances.dtype).sort(stable=True).indices[:, :k]
+        assert torch.equal(indices, order.masked_fill(missing, -1))
+
+
+def hill(distances):
+    """The definition, row by row, in Python floats."""
+    estimates = []
+    for row in distances.tolist():
+        logs = [math.log(row[-1]) - math.log(r) for r in row if r > 0 and math.isfinite(row[-1])]
+        estimates.append(len(logs) / sum(logs) if sum(logs) else math.nan)
+    return torch.tensor(estimates, dtype=torch.float64)
