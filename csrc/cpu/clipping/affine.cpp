@@ -1,136 +1,136 @@
 // Per-sample gradients of a normalisation layer's weight and bias, in one read of x and g.
-#include "cpu/clipping/copy.h"
+#include "cpu/clipping/block.h"
 #include "cpu/clipping/kernels.h"
-#include "cpu/clipping/memory.h"
 #include "cpu/clipping/work.h"
 
 namespace nk {
 namespace {
 
-constexpr int64_t kTileElements = 8192, kLongestRow = 1024, kChannelsPerTask = 1024;
+// A tile's rows run along whichever of positions and channels is consecutive in x.
+constexpr int64_t kTileElements = 16384, kLongestRow = 1024, kFewestRows = 16;
 
-// Rows of a tile. Within a row the stride is 1, or 0 for a statistic that the row shares.
 template <class T>
 struct Rows {
   const T* data;
   int64_t pitch;
-  bool shared;
-
-  NK_INLINE Vec<T> at(int64_t row, int64_t i, int64_t lanes) const {
-    return shared ? broadcast(data[row * pitch]) : load_some(data + row * pitch + i, lanes);
-  }
 };
 
 // One of the four [B, T, C] inputs, seen as rows that run along axis `along`.
 template <class T>
 class Operand {
  public:
-  Operand(const View* view, int along, T absent = 0) : absent_(absent) {
-    if (!view) return;
-    const auto stride = [&](int axis) { return view->shape[axis] == 1 ? 0 : view->stride[axis]; };
-    data_ = *view;
+  Operand(const View& view, int along) : data_(view) {
+    const auto stride = [&](int axis) { return view.shape[axis] == 1 ? 0 : view.stride[axis]; };
     sample_stride_ = stride(0), pitch_ = stride(3 - along), step_ = stride(along);
   }
 
-  // The tile at (row, column), read in place if it can be and else copied to `spare`.
+  bool same_along_rows() const { return step_ == 0; }
+
+  // The tile at (row, column), copied to `spare` unless its rows have the wanted step.
   Rows<T> tile(int64_t sample, int64_t row, int64_t rows, int64_t column, int64_t columns,
-               T* spare) const {
-    if (!data_.address) return {&absent_, 0, true};
+               int64_t wanted_step, T* spare) const {
     const Data first = data_ + (sample * sample_stride_ + row * pitch_ + column * step_);
-    if (first.holds<T>() && step_ <= 1) return {first.as<T>(), pitch_, step_ == 0};
+    if (first.holds<T>() && step_ == wanted_step) return {first.as<T>(), pitch_};
     copy(spare, first, {{rows, pitch_, columns}, {columns, step_, 1}});
-    return {spare, columns, false};
+    return {spare, columns};
   }
 
  private:
   Data data_;
-  int64_t sample_stride_ = 0, pitch_ = 0, step_ = 0;
-  T absent_;
+  int64_t sample_stride_, pitch_, step_;
 };
 
-template <class T>
+// With kShared, each row has one mean and one rstd.
+template <class T, bool kShared>
 struct Tile {
+  static constexpr int L = kLanes<T>;
   Rows<T> x, g, mean, rstd;
   int64_t rows, columns;
 
   NK_INLINE void add(int64_t row, int64_t i, int64_t lanes, Vec<T>& dweight, Vec<T>& dbias) const {
-    const Vec<T> gradient = g.at(row, i, lanes);
-    dweight += gradient * ((x.at(row, i, lanes) - mean.at(row, i, lanes)) * rstd.at(row, i, lanes));
+    const auto values = [&](Rows<T> of) { return load_some(of.data + row * of.pitch + i, lanes); };
+    const auto statistic = [&](Rows<T> of) {
+      return kShared ? broadcast(of.data[row * of.pitch]) : values(of);
+    };
+    const Vec<T> gradient = values(g);
+    dweight += gradient * ((values(x) - statistic(mean)) * statistic(rstd));
     dbias += gradient;
+  }
+
+  // Rows are positions. The sums have room for whole vectors.
+  void sum_down(T* __restrict dweight, T* __restrict dbias) const {
+    constexpr int64_t kRowsAtOnce = 4;
+    for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
+      const int64_t count = std::min(rows - first, kRowsAtOnce);
+      const auto visit = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
+        Vec<T> weight{}, bias{};
+        for (int64_t row = 0; row < count; ++row) add(first + row, i, lanes, weight, bias);
+        store(dweight + i, load(dweight + i) + weight);
+        store(dbias + i, load(dbias + i) + bias);
+      };
+      int64_t i = 0;
+      for (; i + L <= columns; i += L) visit(i, L);
+      if (i < columns) visit(i, columns - i);
+    }
+  }
+
+  // Rows are channels.
+  void sum_along(T* __restrict dweight, T* __restrict dbias) const {
+    const int64_t whole = columns / L * L;
+    Vec<T> lane{};
+    for (int i = 0; i < L; ++i) lane[i] = i;
+    const auto in_tail = lane < static_cast<T>(columns - whole);
+    for (int64_t row = 0; row < rows; ++row) {
+      Vec<T> weight{}, bias{};
+      for (int64_t i = 0; i < whole; i += L) add(row, i, L, weight, bias);
+      if (whole < columns) {
+        Vec<T> tail{};  // beyond the row, (0 − mean)·rstd may overflow
+        add(row, whole, columns - whole, tail, bias);
+        weight += in_tail ? tail : Vec<T>{};
+      }
+      dweight[row] += sum_lanes(weight), dbias[row] += sum_lanes(bias);
+    }
   }
 };
 
-// Rows are positions.
 template <class T>
-void sum_down(const Tile<T> tile, T* dweight, T* dbias) {
-  constexpr int L = kLanes<T>;
-  constexpr int64_t kRowsAtOnce = 4;
-  for (int64_t first = 0; first < tile.rows; first += kRowsAtOnce) {
-    const int64_t last = std::min(tile.rows, first + kRowsAtOnce);
-    const auto visit = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
-      Vec<T> weight{}, bias{};
-      for (int64_t row = first; row < last; ++row) tile.add(row, i, lanes, weight, bias);
-      store_some(dweight + i, load_some(dweight + i, lanes) + weight, lanes);
-      store_some(dbias + i, load_some(dbias + i, lanes) + bias, lanes);
-    };
-    int64_t i = 0;
-    for (; i + L <= tile.columns; i += L) visit(i, L);
-    if (i < tile.columns) visit(i, tile.columns - i);
-  }
-}
-
-// Rows are channels.
-template <class T>
-void sum_along(const Tile<T> tile, T* dweight, T* dbias) {
-  constexpr int L = kLanes<T>;
-  const int64_t whole = tile.columns / L * L;
-  Vec<T> lane{};
-  for (int i = 0; i < L; ++i) lane[i] = i;
-  const auto in_tail = lane < static_cast<T>(tile.columns - whole);
-  for (int64_t row = 0; row < tile.rows; ++row) {
-    Vec<T> weight{}, bias{};
-    if (whole < tile.columns) {
-      tile.add(row, whole, tile.columns - whole, weight, bias);
-      weight = in_tail ? weight : Vec<T>{}, bias = in_tail ? bias : Vec<T>{};
-    }
-    for (int64_t i = 0; i < whole; i += L) tile.add(row, i, L, weight, bias);
-    dweight[row] += sum_lanes(weight), dbias[row] += sum_lanes(bias);
-  }
-}
-
-template <class T>
-void run(const View& x, const View& g, const View* mean, const View* rstd, T* dweight, T* dbias) {
+void run(const View& x, const View& g, const View& mean, const View& rstd, T* dweight, T* dbias) {
   const int64_t samples = x.shape[0], positions = x.shape[1], channels = x.shape[2];
-  std::fill_n(dweight, samples * channels, T{}), std::fill_n(dbias, samples * channels, T{});
-  if (is_empty(x)) return;
   const bool planar = positions > 1 && (x.stride[1] < x.stride[2] || channels == 1);
   const int along = planar ? 1 : 2;
-  const Operand<T> operands[] = {{&x, along}, {&g, along}, {mean, along, 0}, {rstd, along, 1}};
+  const Operand<T> operands[] = {{x, along}, {g, along}, {mean, along}, {rstd, along}};
+  const bool shared = operands[2].same_along_rows() && operands[3].same_along_rows();
+  const int64_t length = even_block(x.shape[along], kLongestRow, kLanes<T>);
+  const int64_t height =
+      std::min(x.shape[3 - along], std::max(kFewestRows, kTileElements / length));
+  const int64_t span = planar ? height : length, stretch = planar ? length : height;
+  const int64_t spans = ceil_div(channels, span);
 
-  const int64_t length = planar ? even_block(positions, kLongestRow, kLanes<T>) : 0;
-  const int64_t task_channels = even_block(
-      channels, planar ? std::max<int64_t>(16, 4 * kTileElements / length) : kChannelsPerTask,
-      kLanes<T>);
-  const int64_t tile_positions =
-      planar ? length : std::max<int64_t>(16, kTileElements / task_channels);
-  const int64_t blocks = ceil_div(channels, task_channels),
-                tile_size = tile_positions * task_channels;
-  const int workers = workers_for(2.0 * samples * positions * channels);
-  parallel_tasks(samples * blocks, workers, [&](int64_t task, int) {
-    const int64_t b = task / blocks, c = task % blocks * task_channels;
-    const int64_t width = std::min(task_channels, channels - c);
-    const Scratch<T> spare(4 * tile_size);
-    for (int64_t t = 0; t < positions; t += tile_positions) {
-      const int64_t count = std::min(tile_positions, positions - t);
-      const int64_t rows = planar ? width : count, columns = planar ? count : width;
-      const auto read = [&](int i) {
-        return operands[i].tile(b, planar ? c : t, rows, planar ? t : c, columns,
-                                spare.get() + i * tile_size);
-      };
-      (planar ? sum_along<T> : sum_down<T>)({read(0), read(1), read(2), read(3), rows, columns},
-                                            dweight + b * channels + c, dbias + b * channels + c);
-    }
-  });
+  parallel_tasks(
+      samples * spans, workers_for(2.0 * samples * positions * channels), [&](int64_t task, int) {
+        const int64_t b = task / spans, c = task % spans * span,
+                      width = std::min(span, channels - c);
+        const Block<T> spare(4, height * length), sums(2, span);
+        sums.clear(2);
+        for (int64_t t = 0; t < positions; t += stretch) {
+          const int64_t count = std::min(stretch, positions - t);
+          const int64_t rows = planar ? width : count, columns = planar ? count : width;
+          const auto read = [&](int i, int64_t step) {
+            return operands[i].tile(b, planar ? c : t, rows, planar ? t : c, columns, step,
+                                    spare.row(i));
+          };
+          const auto sum = [&](const auto& tile) {
+            planar ? tile.sum_along(sums.row(0), sums.row(1))
+                   : tile.sum_down(sums.row(0), sums.row(1));
+          };
+          if (shared)
+            sum(Tile<T, true>{read(0, 1), read(1, 1), read(2, 0), read(3, 0), rows, columns});
+          else
+            sum(Tile<T, false>{read(0, 1), read(1, 1), read(2, 1), read(3, 1), rows, columns});
+        }
+        std::copy_n(sums.row(0), width, dweight + b * channels + c);
+        std::copy_n(sums.row(1), width, dbias + b * channels + c);
+      });
 }
 
 }  // namespace
@@ -139,7 +139,17 @@ void affine_sample_grads(const View& x, const View& g, const std::optional<View>
                          const std::optional<View>& rstd, const View& dweight, const View& dbias) {
   with_accumulator(x.dtype, [&](auto type) {
     using T = decltype(type);
-    run(x, g, mean ? &*mean : nullptr, rstd ? &*rstd : nullptr, dweight.as<T>(), dbias.as<T>());
+    if (is_empty(x)) {
+      for (const View& sums : {dweight, dbias})
+        std::fill_n(sums.as<T>(), x.shape[0] * x.shape[2], T{});
+      return;
+    }
+    T zero = 0, one = 1;
+    const auto constant = [&](T* value) {
+      return View{value, dweight.dtype, {1, 1, 1}, {0, 0, 0}};
+    };
+    run(x, g, mean ? *mean : constant(&zero), rstd ? *rstd : constant(&one), dweight.as<T>(),
+        dbias.as<T>());
   });
 }
 

@@ -18,7 +18,7 @@ class ProductGrads {
         grads_(grads.as<T>()),
         in_place_(reads_in_place(conv)),
         patches_(in_place_ ? conv.patches_in_place() : conv.padded_patches(1)),
-        plane_(in_place_ ? conv.x.channel_stride : (ceil_div(conv.padded_pixels(), 16) | 1) * 16),
+        plane_(in_place_ ? conv.x.channel_stride : Block<T>::pitch_for(conv.padded_pixels())),
         width_(even_block(conv.g.channels, kMostColumns, kLanes<T>)),
         channels_(even_block(conv.x.channels, ceil_div(kBlockElements, width_ * conv.taps()))),
         rows_(Axes{{channels_, plane_, 0}}.add(patches_.taps).offsets()),
@@ -51,12 +51,12 @@ class ProductGrads {
     const int64_t columns = std::min(width_, conv_.g.channels - out);
 
     Data x = conv_.x.at(sample, group, in);
-    const Scratch<T> padded(in_place_ ? 0 : channels * plane_);
+    const Block<T> padded(in_place_ ? 0 : channels, conv_.padded_pixels());
     if (!in_place_) {
-      if (conv_.pads()) std::fill_n(padded.get(), channels * plane_, T{});
-      copy(padded.get() + patches_.origin, x,
+      if (conv_.pads()) padded.clear(channels);
+      copy(padded.data() + patches_.origin, x,
            Axes{{channels, conv_.x.channel_stride, plane_}}.add(patches_.pixels));
-      x = padded.get();
+      x = padded.data();
     }
 
     const Scratch<T> passing(grads_ ? 0 : rows * columns);

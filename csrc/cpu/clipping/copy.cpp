@@ -83,38 +83,45 @@ void copy_rows(To* to, const From* from, Axis rows, Axis row) {
   }
 }
 
+// `reads` rows of the source become `writes` rows of the target; both are a vector at most.
+template <class To, class From>
+NK_INLINE void transpose_tile(To* to, int64_t to_pitch, int64_t writes, const From* from,
+                              int64_t from_pitch, int64_t reads, int64_t ahead) {
+  constexpr int L = kLanes<Acc<From>>;
+  Vec<Acc<From>> tile[L];
+#pragma GCC unroll 16
+  for (int i = 0; i < L; ++i) {
+    __builtin_prefetch(reinterpret_cast<const char*>(from) + ahead, 0, 2);
+    tile[i] = load_some(from, writes);
+    from += i + 1 < reads ? from_pitch : 0;
+  }
+  transpose(tile);
+#pragma GCC unroll 16
+  for (int i = 0; i < L; ++i, to += to_pitch) {
+    if (i >= writes) break;
+    convert_some(to, tile[i], reads);
+  }
+}
+
 // The source is consecutive along `read` and the target along `write`.
 template <class To, class From>
 void copy_transposed(To* to, const From* from, Axis read, Axis write) {
   constexpr int L = kLanes<Acc<From>>;
-  const int64_t ahead =
-      read.size * sizeof(From) > 16 * kCacheLine ? 4 * kCacheLine : write.from * L * sizeof(From);
+  // Short runs of many rows are fetched a row of tiles ahead, and otherwise rows are followed.
+  const bool follow = write.size <= L || read.size * sizeof(From) > 16 * kCacheLine;
+  const int64_t ahead = follow ? 4 * kCacheLine : write.from * L * sizeof(From);
   for (int64_t w = 0; w < write.size; w += L) {
     for (int64_t r = 0; r < read.size; r += L) {
-      const From* source = from + w * write.from + r;
-      To* target = to + r * read.to + w;
-      const int64_t reads = std::min<int64_t>(L, write.size - w);
-      const int64_t writes = std::min<int64_t>(L, read.size - r);
-      if (reads == L && writes == L) {
-        Vec<Acc<From>> tile[L];
-#pragma GCC unroll 16
-        for (int i = 0; i < L; ++i, source += write.from) {
-          __builtin_prefetch(reinterpret_cast<const char*>(source) + ahead);
-          tile[i] = load(source);
-        }
-        transpose(tile);
-#pragma GCC unroll 16
-        for (int i = 0; i < L; ++i, target += read.to) convert_some(target, tile[i], L);
-      } else {
-        Vec<Acc<From>> tile[L];
-#pragma GCC unroll 16
-        for (int i = 0; i < L; ++i) tile[i] = Vec<Acc<From>>{};
-#pragma GCC unroll 1
-        for (int i = 0; i < reads; ++i) tile[i] = load_some(source + i * write.from, writes);
-        transpose(tile);
-#pragma GCC unroll 1
-        for (int i = 0; i < writes; ++i) convert_some(target + i * read.to, tile[i], reads);
-      }
+      const auto tile = [&](int64_t reads, int64_t writes) __attribute__((always_inline)) {
+        transpose_tile(to + r * read.to + w, read.to, writes, from + w * write.from + r, write.from,
+                       reads, ahead);
+      };
+      if (write.size - w < L)
+        tile(write.size - w, std::min<int64_t>(L, read.size - r));
+      else if (read.size - r < L)
+        tile(L, read.size - r);
+      else
+        tile(L, L);
     }
   }
 }

@@ -1,8 +1,7 @@
 // The matrix product behind every compute-bound clipping kernel.
 #pragma once
 
-#include "cpu/clipping/copy.h"
-#include "cpu/clipping/memory.h"
+#include "cpu/clipping/block.h"
 
 namespace nk {
 
@@ -16,36 +15,6 @@ struct Indexed {
   const T* data;
   const int64_t* rows;
   const int64_t* steps;
-};
-
-// A row-major block in scratch memory. Its rows are an odd number of cache lines apart, so that a
-// column spreads over all the cache's sets.
-template <class T>
-class Block {
- public:
-  Block(int64_t rows, int64_t columns)
-      : pitch_((ceil_div(columns, kLine) | 1) * kLine), values_(rows * pitch_) {}
-
-  T* data() const { return values_.get(); }
-  T* row(int64_t i) const { return data() + i * pitch_; }
-  int64_t pitch() const { return pitch_; }
-
-  // Fills `width` columns, and zeros up to a whole vector. `columns.to` places the source's
-  // columns.
-  void pack(Data from, const Axes& rows, const Axes& columns, int64_t width) const {
-    const int64_t zeros_from = columns.volume() < width ? 0 : width / kLanes<T> * kLanes<T>;
-    for (int64_t i = 0, count = rows.volume(); zeros_from < width && i < count; ++i)
-      for (int64_t j = zeros_from; j < width; j += kLanes<T>) store(row(i) + j, Vec<T>{});
-    copy(data(), from, rows.packed(&Axis::to, pitch_).add(columns));
-  }
-  void pack(Data from, const Axes& rows, const Axes& columns) const {
-    pack(from, rows, columns.packed(&Axis::to), columns.volume());
-  }
-
- private:
-  static constexpr int64_t kLine = 64 / sizeof(T);
-  int64_t pitch_;
-  Scratch<T> values_;
 };
 
 // A packed block as the transposed left factor of a product.

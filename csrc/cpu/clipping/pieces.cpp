@@ -8,7 +8,7 @@
 namespace nk {
 namespace {
 
-constexpr int64_t kSmallestPiece = 2048, kLargestPiece = 16384, kPiecesWanted = 8;
+constexpr int64_t kSmallestPiece = 2048, kLargestPiece = 16384;
 constexpr int64_t kSamplesGathered = 16;
 
 template <class T>
@@ -16,83 +16,105 @@ bool underflows(double weight) {
   return weight != 0 && std::abs(weight) < std::numeric_limits<T>::min();
 }
 
-// Takes kAdd samples from `add` and kMeasure from `measure`.
-template <int kAdd, int kMeasure, class T>
-void step(const T* data, int64_t stride, int64_t count, Addition& add, Measurement& measure) {
-  using A = Acc<T>;
-  constexpr int L = kLanes<A>;
-  const T* added = data + add.first * stride;
-  const T* measured = data + measure.first * stride;
-  A* sums = static_cast<A*>(add.sums);
-  A weights[kAdd + 1];
-  for (int s = 0; s < kAdd; ++s) weights[s] = add.weights[s];
-  // The weight of a huge gradient is applied as two factors that are each a normal number.
-  A shrink = 1;
-  if (kAdd == 1 && underflows<A>(add.weights[0]))
-    shrink = 0x1p-64, weights[0] = add.weights[0] * 0x1p64;
+// Consecutive elements of several samples.
+template <class T>
+struct Rows {
+  const T* data;
+  int64_t pitch, count, length;
+};
 
-  for (int64_t start = 0; start < count; start += kSquaresStrip) {
-    const int64_t end = std::min(count, start + kSquaresStrip);
-    Vec<A> squares[kMeasure + 1] = {};
-    const auto visit = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
-      if constexpr (kAdd > 0) {
-        Vec<A> sum = load_some(added + i, lanes);
-        if (kAdd == 1) sum *= shrink;
-        sum *= weights[0];
-        for (int s = 1; s < kAdd; ++s) sum += weights[s] * load_some(added + s * stride + i, lanes);
-        store_some(sums + i, load_some(sums + i, lanes) + sum, lanes);
-      }
-      for (int s = 0; s < kMeasure; ++s) {
-        const auto v = load_some(measured + s * stride + i, lanes);
-        squares[s] += v * v;
-      }
-    };
-    int64_t i = start;
-    for (; i + L <= end; i += L) visit(i, L);
-    if (i < end) visit(i, end - i);
-    for (int s = 0; s < kMeasure; ++s)
-      measure.squares[s] += checked_squares(squares[s], measured + s * stride + start, end - start);
-  }
-  add.first += kAdd, add.count -= kAdd, add.weights += kAdd;
-  measure.first += kMeasure, measure.count -= kMeasure, measure.squares += kMeasure;
+// sums += Σ weights[s]·term(row s), over N rows.
+template <int N, class T, class Term>
+NK_INLINE void add_rows(const T* data, int64_t pitch, int64_t length, const Acc<T>* weights,
+                        Acc<T>* sums, Term term) {
+  constexpr int L = kLanes<Acc<T>>;
+  const auto visit = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
+    auto sum = weights[0] * term(load_some(data + i, lanes));
+    for (int s = 1; s < N; ++s) sum += weights[s] * term(load_some(data + s * pitch + i, lanes));
+    store_some(sums + i, load_some(sums + i, lanes) + sum, lanes);
+  };
+  int64_t i = 0;
+  for (; i + L <= length; i += L) visit(i, L);
+  if (i < length) visit(i, length - i);
 }
 
 template <class T>
-void sweep_dense(const T* data, int64_t stride, int64_t count, Addition add, Measurement measure) {
-  constexpr int N = Pieces::kStreams;
-  while (add.count > 0) {
-    if (add.count >= N && std::none_of(add.weights, add.weights + N, underflows<Acc<T>>))
-      measure.count >= N ? step<N, N>(data, stride, count, add, measure)
-                         : step<N, 0>(data, stride, count, add, measure);
-    else
-      measure.count > 0 ? step<1, 1>(data, stride, count, add, measure)
-                        : step<1, 0>(data, stride, count, add, measure);
+void add_dense(const Rows<T>& rows, const double* weights, void* sums) {
+  using A = Acc<T>;
+  constexpr int N = 2 * Pieces::kStreams;
+  const auto add = [&](auto count, int64_t first, double boost, auto term) {
+    A narrow[count];
+    for (int s = 0; s < count; ++s) narrow[s] = weights[first + s] * boost;
+    add_rows<count>(rows.data + first * rows.pitch, rows.pitch, rows.length, narrow,
+                    static_cast<A*>(sums), term);
+    return count();
+  };
+  const auto same = [](Vec<A> v) { return v; };
+  for (int64_t s = 0; s < rows.count;) {
+    const double* window = weights + s;
+    const int64_t normal =
+        std::find_if(window, window + std::min<int64_t>(N, rows.count - s), underflows<A>) - window;
+    if (normal == N) {
+      s += add(std::integral_constant<int, N>{}, s, 1, same);
+    } else if (normal >= N / 2) {
+      s += add(std::integral_constant<int, N / 2>{}, s, 1, same);
+    } else {
+      // The weight of a huge gradient is applied as two factors that are each a normal number.
+      const A shrink = normal ? 1 : 0x1p-64;
+      s += add(std::integral_constant<int, 1>{}, s, 1 / shrink,
+               [=](Vec<A> v) { return v * shrink; });
+    }
   }
-  while (measure.count >= N) step<0, N>(data, stride, count, add, measure);
-  for (int64_t s = 0; s < measure.count; ++s)
-    measure.squares[s] += sum_squares(data + (measure.first + s) * stride, count);
 }
 
-template <class A>
-void sweep_strided(const Piece& piece, const Axes& axes, Addition add, Measurement measure) {
-  const Scratch<A> dense(kSamplesGathered * piece.count);
-  const auto gather = [&](int64_t first, int64_t count) {
-    count = std::min(count, kSamplesGathered);
-    copy(dense.get(), piece.data + first * piece.sample_stride,
-         Axes{{count, piece.sample_stride, 0}}.add(axes).packed(&Axis::to));
-    return count;
-  };
-  for (int64_t s = 0; s < add.count; s += kSamplesGathered)
-    sweep_dense(dense.get(), piece.count, piece.count,
-                {0, gather(add.first + s, add.count - s), add.weights + s, add.sums}, {});
-  for (int64_t s = 0; s < measure.count; s += kSamplesGathered)
-    sweep_dense(dense.get(), piece.count, piece.count, {},
-                {0, gather(measure.first + s, measure.count - s), measure.squares + s});
+template <class T>
+void measure_dense(const Rows<T>& rows, double* squares) {
+  constexpr int L = kLanes<Acc<T>>, N = Pieces::kStreams;
+  int64_t first = 0;
+  for (; first + N <= rows.count; first += N) {
+    for (int64_t start = 0; start < rows.length; start += kSquaresStrip) {
+      const T* strip = rows.data + first * rows.pitch + start;
+      const int64_t length = std::min(kSquaresStrip, rows.length - start);
+      Vec<Acc<T>> sums[N] = {};
+      const auto visit = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
+        for (int s = 0; s < N; ++s) {
+          const auto v = load_some(strip + s * rows.pitch + i, lanes);
+          sums[s] += v * v;
+        }
+      };
+      int64_t i = 0;
+      for (; i + L <= length; i += L) visit(i, L);
+      if (i < length) visit(i, length - i);
+      for (int s = 0; s < N; ++s)
+        squares[first + s] += checked_squares(sums[s], strip + s * rows.pitch, length);
+    }
+  }
+  for (; first < rows.count; ++first)
+    squares[first] += sum_squares(rows.data + first * rows.pitch, rows.length);
+}
+
+// Calls body(rows, samples before them) until the range is covered, gathering a strided piece.
+template <class Body>
+void for_rows(const Pieces& pieces, const Piece& piece, SampleRange range, Body&& body) {
+  const Data first = piece.data + range.first * piece.sample_stride;
+  with_float_type(first.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (piece.dense)
+      return body(Rows<T>{first.as<T>(), piece.sample_stride, range.count, piece.count}, 0);
+    const Axes axes = pieces.box(piece).axes;
+    const Scratch<Acc<T>> dense(kSamplesGathered * piece.count);
+    for (int64_t s = 0; s < range.count; s += kSamplesGathered) {
+      const int64_t count = std::min(kSamplesGathered, range.count - s);
+      copy(dense.get(), first + s * piece.sample_stride,
+           Axes{{count, piece.sample_stride, 0}}.add(axes).packed(&Axis::to));
+      body(Rows<Acc<T>>{dense.get(), piece.count, count, piece.count}, s);
+    }
+  });
 }
 
 }  // namespace
 
-Pieces::Pieces(const Views& grads) : grads_(grads) {
+Pieces::Pieces(const Views& grads, int64_t cuts) : grads_(grads), cuts_(cuts) {
   for (size_t t = 0; t < grads.size(); ++t) {
     if (is_empty(grads[t], 1)) continue;
     const Boxes all = boxes(t);
@@ -111,17 +133,15 @@ Pieces::Pieces(const Views& grads) : grads_(grads) {
 Boxes Pieces::boxes(size_t tensor) const {
   const Axes axes = this->axes(tensor);
   const int64_t largest = axes.dense(&Axis::from) ? kLargestPiece : kSmallestPiece;
-  return Boxes(axes, std::clamp(axes.volume() / kPiecesWanted, kSmallestPiece, largest));
+  return Boxes(axes, std::clamp(ceil_div(axes.volume(), cuts_), kSmallestPiece, largest));
 }
 
-void Pieces::sweep(const Piece& piece, Addition add, Measurement measure) const {
-  with_float_type(piece.data.dtype, [&](auto type) {
-    using T = decltype(type);
-    if (piece.dense)
-      sweep_dense(piece.data.as<T>(), piece.sample_stride, piece.count, add, measure);
-    else
-      sweep_strided<Acc<T>>(piece, box(piece).axes, add, measure);
-  });
+void Pieces::add(const Piece& piece, SampleRange range, const double* weights, void* sums) const {
+  for_rows(*this, piece, range, [&](auto rows, int64_t s) { add_dense(rows, weights + s, sums); });
+}
+
+void Pieces::measure(const Piece& piece, SampleRange range, double* squares) const {
+  for_rows(*this, piece, range, [&](auto rows, int64_t s) { measure_dense(rows, squares + s); });
 }
 
 }  // namespace nk

@@ -1,4 +1,4 @@
-// A list of [B, ...] tensors cut into cache-sized pieces, and the one loop that reads them.
+// A list of [B, ...] tensors cut into cache-sized pieces, and the loops that read them.
 #pragma once
 
 #include "cpu/clipping/copy.h"
@@ -18,24 +18,16 @@ struct Piece {
   int64_t sums_bytes() const { return round_up(count * std::max(data.width(), 4), 64); }
 };
 
-// Samples to add to `sums`, which are of the piece's accumulator type, as weights[i]·sample.
-struct Addition {
-  int64_t first = 0, count = 0;
-  const double* weights = nullptr;
-  void* sums = nullptr;
-};
-
-// Samples whose squared norm to add to squares[i].
-struct Measurement {
-  int64_t first = 0, count = 0;
-  double* squares = nullptr;
+struct SampleRange {
+  int64_t first, count;
 };
 
 class Pieces {
  public:
   static constexpr int kStreams = 4;  // samples read side by side
 
-  explicit Pieces(const Views& grads);
+  // A small tensor is cut into up to `cuts` pieces, for the sake of threads.
+  explicit Pieces(const Views& grads, int64_t cuts = 1);
 
   int64_t count() const { return pieces_.size(); }
   const Piece& operator[](int64_t i) const { return pieces_[i]; }
@@ -50,15 +42,17 @@ class Pieces {
   Axes axes(size_t tensor) const { return axes_of(grads_[tensor], 1).sorted(&Axis::from).merged(); }
   Box box(const Piece& piece) const { return boxes(piece.tensor)[piece.box]; }
 
-  // Both in one loop, so that cached samples are added while others arrive from memory.
-  void sweep(const Piece& piece, Addition add, Measurement measure) const;
+  // sums += Σ weights[i]·(sample i of the range). `sums` has the piece's accumulator type.
+  void add(const Piece& piece, SampleRange range, const double* weights, void* sums) const;
+  // squares[i] += ‖sample i of the range‖².
+  void measure(const Piece& piece, SampleRange range, double* squares) const;
 
  private:
   Boxes boxes(size_t tensor) const;
 
   const Views& grads_;
   std::vector<Piece> pieces_;
-  int64_t elements_ = 0, sums_bytes_ = 0;
+  int64_t cuts_, elements_ = 0, sums_bytes_ = 0;
 };
 
 }  // namespace nk

@@ -11,33 +11,35 @@ namespace {
 
 constexpr int64_t kTaskElements = 1 << 17;
 
-// A sample is added while it is still cached from measuring it: in one core's cache up to the first
-// size, where each thread takes its own samples, and in the shared cache up to the second.
-constexpr int64_t kPrivateSampleBytes = 512 << 10, kSharedSampleBytes = 6 << 20;
-constexpr int64_t kSamplesPerTeam = 16, kMostTeams = 32, kTeamSumsBytes = 4 << 20;
-constexpr int64_t kPrivateBatchBytes = 64 << 10;
+constexpr int64_t kCutsForThreads = 4;
 
-void measure(const Pieces& pieces, double* squares) {
-  const int64_t samples = pieces.samples();
-  std::fill_n(squares, samples, 0.0);
+// Samples up to this size are added in batches, while they are still in the core's cache from being
+// measured. Larger ones are read twice: keeping them in the shared cache measured no faster.
+constexpr int64_t kCachedSampleBytes = 512 << 10, kBatchBytes = 384 << 10;
+constexpr int64_t kFewestTeams = 4, kMostTeams = 32, kSamplesPerTeam = 32;
+
+// squares[i] is that of the range's sample i.
+void measure(const Pieces& pieces, SampleRange range, int workers, double* squares) {
+  std::fill_n(squares, range.count, 0.0);
   if (pieces.count() == 0) return;
   // A task takes several pieces of a few samples, or a piece of several.
-  const int64_t piece_elements = ceil_div(pieces.sample_elements(), pieces.count());
-  const int64_t height =
-      round_up(ceil_div(kTaskElements, pieces.sample_elements()), Pieces::kStreams);
-  const int64_t width = ceil_div(kTaskElements, height * piece_elements);
+  const int64_t elements = pieces.sample_elements();
+  const int64_t height = round_up(ceil_div(kTaskElements, elements), Pieces::kStreams);
+  const int64_t width = ceil_div(kTaskElements, height * ceil_div(elements, pieces.count()));
   const int64_t columns = ceil_div(pieces.count(), width);
-  std::vector<double> parts(columns * samples);
-  const int workers = workers_for(1.0 * samples * pieces.sample_elements());
-  parallel_tasks(ceil_div(samples, height) * columns, workers, [&](int64_t task, int) {
+  std::vector<double> parts(columns * range.count);
+  parallel_tasks(ceil_div(range.count, height) * columns, workers, [&](int64_t task, int) {
     const int64_t first = task / columns * height, column = task % columns;
-    const Measurement rows{first, std::min(height, samples - first),
-                           &parts[column * samples + first]};
+    const SampleRange rows{range.first + first, std::min(height, range.count - first)};
     for (int64_t p = column * width; p < std::min(pieces.count(), (column + 1) * width); ++p)
-      pieces.sweep(pieces[p], {}, rows);
+      pieces.measure(pieces[p], rows, &parts[column * range.count + first]);
   });
   for (int64_t column = 0; column < columns; ++column)
-    for (int64_t b = 0; b < samples; ++b) squares[b] += parts[column * samples + b];
+    for (int64_t i = 0; i < range.count; ++i) squares[i] += parts[column * range.count + i];
+}
+
+int workers_for_all(const Pieces& pieces) {
+  return workers_for((pieces.samples() + 1.0) * pieces.sample_elements());
 }
 
 // The root of a sample's `square`. If a float64 sample left that type's range, it is measured
@@ -58,9 +60,13 @@ double norm(const Pieces& pieces, int64_t sample, double square) {
   return std::sqrt(scaled) / scale;
 }
 
-double clip_weight(double norm, double max_grad_norm) {
-  const double ratio = norm / max_grad_norm;
-  return ratio <= 1 ? 1 : std::isnan(ratio) ? ratio : max_grad_norm / norm;
+void clip_weights(const Pieces& pieces, SampleRange range, double max_grad_norm, int workers,
+                  double* weights) {
+  measure(pieces, range, workers, weights);
+  for (int64_t i = 0; i < range.count; ++i) {
+    const double length = norm(pieces, range.first + i, weights[i]), ratio = length / max_grad_norm;
+    weights[i] = ratio <= 1 ? 1 : std::isnan(ratio) ? ratio : max_grad_norm / length;
+  }
 }
 
 // Writes the results. `add_terms(piece, sums)` adds up a piece, from zero, in memory order.
@@ -94,54 +100,46 @@ void write_sums(const Pieces& pieces, int64_t terms, const Views& results, doubl
   if (state) add_noise(results, std::vector<double>(results.size(), 1), owed, offsets, *state);
 }
 
-void write_weighted(const Pieces& pieces, const double* weights, const Views& results,
-                    double std = 0, const std::optional<View>& state = {}) {
+void write_weighted(const Views& grads, const double* weights, const Views& results, double std = 0,
+                    const std::optional<View>& state = {}) {
+  const Pieces pieces(grads, kCutsForThreads);
   write_sums(pieces, pieces.samples(), results, std, state, [&](const Piece& piece, void* sums) {
-    pieces.sweep(piece, {0, pieces.samples(), weights, sums}, {});
+    pieces.add(piece, {0, pieces.samples()}, weights, sums);
   });
 }
 
-// Adds the clipped samples [first, last) to `sums`, each batch while the next is being measured.
-void clip_in_batches(const Pieces& pieces, int64_t first, int64_t last, int64_t batch,
-                     double max_grad_norm, bool threaded, char* sums) {
-  const int workers = threaded ? thread_count() : 1;
-  const int64_t lanes = threaded ? pieces.count() : 1;
-  std::vector<double> weights(batch), squares(lanes * batch);
-  for (int64_t next = first, ready = 0; next < last || ready > 0;) {
-    const int64_t count = std::min(batch, last - next);
-    std::fill(squares.begin(), squares.end(), 0.0);
-    parallel_tasks(pieces.count(), workers, [&](int64_t p, int) {
-      const Piece& piece = pieces[p];
-      if (next == first) std::memset(sums + piece.sums_at, 0, piece.sums_bytes());
-      pieces.sweep(piece, {next - ready, ready, weights.data(), sums + piece.sums_at},
-                   {next, count, &squares[p % lanes * batch]});
-    });
-    for (int64_t s = 0; s < count; ++s) {
-      double square = 0;
-      for (int64_t lane = 0; lane < lanes; ++lane) square += squares[lane * batch + s];
-      weights[s] = clip_weight(norm(pieces, next + s, square), max_grad_norm);
-    }
-    next += count, ready = count;
+// Sets `sums` to the sum of the clipped samples in `range`.
+void clip_in_batches(const Pieces& pieces, SampleRange range, double max_grad_norm, char* sums) {
+  int64_t batch = std::max<int64_t>(1, kBatchBytes / pieces.sums_bytes());
+  if (batch > Pieces::kStreams) batch -= batch % Pieces::kStreams;
+  std::vector<double> weights(std::min(batch, range.count));
+  std::memset(sums, 0, pieces.sums_bytes());
+  for (int64_t done = 0; done < range.count; done += batch) {
+    const SampleRange rows{range.first + done, std::min(batch, range.count - done)};
+    clip_weights(pieces, rows, max_grad_norm, 1, weights.data());
+    for (int64_t p = 0; p < pieces.count(); ++p)
+      pieces.add(pieces[p], rows, weights.data(), sums + pieces[p].sums_at);
   }
 }
 
 }  // namespace
 
 void sample_squares(const Views& grads, const View& squares) {
-  measure(Pieces(grads), squares.as<double>());
+  const Pieces pieces(grads);
+  measure(pieces, {0, pieces.samples()}, workers_for_all(pieces), squares.as<double>());
 }
 
 void per_sample_norms(const Views& grads, const View& norms) {
   const Pieces pieces(grads);
   double* values = norms.as<double>();
-  measure(pieces, values);
+  measure(pieces, {0, pieces.samples()}, workers_for_all(pieces), values);
   for (int64_t b = 0; b < pieces.samples(); ++b) values[b] = norm(pieces, b, values[b]);
 }
 
 void weighted_sum(const Views& grads, const View& weights, const Views& sums) {
   std::vector<double> values(weights.shape[0]);
   for (size_t b = 0; b < values.size(); ++b) values[b] = element(weights, b);
-  write_weighted(Pieces(grads), values.data(), sums);
+  write_weighted(grads, values.data(), sums);
 }
 
 void clip_accumulate(const Views& grads, double max_grad_norm, double std,
@@ -149,29 +147,21 @@ void clip_accumulate(const Views& grads, double max_grad_norm, double std,
   const Pieces pieces(grads);
   const int64_t samples = pieces.samples(), bytes = pieces.sums_bytes();
   if (bytes == 0) return;
-  if (bytes > kSharedSampleBytes || samples < 2 * Pieces::kStreams || !pieces.all_dense()) {
+  const int workers = workers_for_all(pieces);
+  if (samples < kSamplesPerTeam || bytes > kCachedSampleBytes || !pieces.all_dense()) {
     std::vector<double> weights(samples);
-    measure(pieces, weights.data());
-    for (int64_t b = 0; b < samples; ++b)
-      weights[b] = clip_weight(norm(pieces, b, weights[b]), max_grad_norm);
-    return write_weighted(pieces, weights.data(), sums, std, state);
+    clip_weights(pieces, {0, samples}, max_grad_norm, workers, weights.data());
+    return write_weighted(grads, weights.data(), sums, std, state);
   }
 
-  // Each team of samples has its own sums. Their number follows from the shapes alone.
-  const bool shared = bytes > kPrivateSampleBytes;
-  const int64_t most_teams = shared ? 1 : std::min(kMostTeams, kTeamSumsBytes / bytes);
-  const int64_t team =
-      std::max(kSamplesPerTeam, round_up(ceil_div(samples, most_teams), Pieces::kStreams));
+  // Each team of samples has a thread and its own sums. Their number follows from the shapes alone.
+  const int64_t wanted = std::clamp(samples / kSamplesPerTeam, kFewestTeams, kMostTeams);
+  const int64_t team = round_up(ceil_div(samples, wanted), Pieces::kStreams);
   const int64_t teams = ceil_div(samples, team);
-  const int64_t batch =
-      bytes * Pieces::kStreams > kSharedSampleBytes
-          ? 1
-          : std::min(team, round_up(ceil_div(kPrivateBatchBytes, bytes), Pieces::kStreams));
   const Scratch<char> team_sums(teams * bytes);
-  const int workers = workers_for(1.0 * samples * pieces.sample_elements());
   parallel_tasks(teams, workers, [&](int64_t t, int) {
-    clip_in_batches(pieces, t * team, std::min(samples, (t + 1) * team), batch, max_grad_norm,
-                    shared, team_sums.get() + t * bytes);
+    clip_in_batches(pieces, {t * team, std::min(team, samples - t * team)}, max_grad_norm,
+                    team_sums.get() + t * bytes);
   });
   write_sums(pieces, teams, sums, std, state, [&](const Piece& piece, auto* total) {
     for (int64_t t = 0; t < teams; ++t) {

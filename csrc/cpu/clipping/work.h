@@ -5,22 +5,27 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/clipping/axes.h"
 #include "cpu/threads.h"
 
 namespace nk {
 
+constexpr double kElementsPerThread = 16384;
+
 // Threads worth waking for a job that touches about this many elements.
 inline int workers_for(double elements) {
-  constexpr double kElementsPerThread = 16384;
   return static_cast<int>(std::clamp<double>(elements / kElementsPerThread, 1, thread_count()));
 }
 
-// totals[b] = Σ part(b, i) over i in [0, parts), with each part a task of about `elements`.
+// totals[b] = Σ part(b, i) over i in [0, parts), with each part touching about `elements`.
 template <class Total, class Part>
 void sum_parts(Total* totals, int64_t samples, int64_t parts, double elements, Part&& part) {
   std::vector<Total> results(samples * parts);
-  parallel_tasks(samples * parts, workers_for(elements * samples * parts),
-                 [&](int64_t task, int) { results[task] = part(task / parts, task % parts); });
+  const int64_t count = results.size(), run = 1 + kElementsPerThread / (elements + 1);
+  parallel_tasks(ceil_div(count, run), workers_for(elements * count), [&](int64_t task, int) {
+    for (int64_t i = task * run; i < std::min(count, (task + 1) * run); ++i)
+      results[i] = part(i / parts, i % parts);
+  });
   for (int64_t b = 0; b < samples; ++b)
     totals[b] =
         std::accumulate(results.begin() + b * parts, results.begin() + (b + 1) * parts, Total{});
