@@ -1,5 +1,6 @@
 """Estimates the noise matrix and each sample's true class from predictions and noisy labels."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,14 @@ SHARPNESS = [2 ** (i / 4) for i in range(29)]
 # Rates whose held-out log-likelihoods lie within this many nats fit equally well.
 TIE = 1.0
 ROUNDS = 4
+# The share of a class that must surely go to one other class to count as that class's own noise.
+CONCENTRATED = 0.15
+# Past a half, the wrong label would be the commoner one.
+HIGHEST_CLASS_FLOOR = 0.45
 
 
 class LabelModel(NamedTuple):
-    rate: float
+    rate: float  # the expected share of wrong labels
     matrix: Tensor
     posterior: Tensor
 
@@ -30,41 +35,58 @@ def fit_label_model(logits: Tensor, labels: Tensor, held_out: Tensor) -> LabelMo
     classes = logits.shape[1]
     stay = torch.eye(classes, device=logits.device)
     roots = (logits.log_softmax(1) / 2).exp()
-    floor = _rate_floor(logits[held_out], labels[held_out])
-    rates = torch.arange(min(floor, 1 - 1 / classes), 1 - 0.99 / classes, RATE_STEP).tolist()
+    floor, class_floors = _rate_floors(logits[held_out], labels[held_out])
+    grid = torch.arange(min(floor, 1 - 1 / classes), 1 - 0.99 / classes, RATE_STEP)
+    candidates = grid.to(logits)[:, None].maximum(class_floors)
     guess = logits.argmax(1)
     for _ in range(ROUNDS):
         counts = torch.bincount(guess * classes + labels, minlength=classes**2).view(classes, -1)
         move = (counts + 0.5) * (1 - stay)
         move /= move.sum(1, keepdim=True)
         fits = [
-            _best_sharpness(roots[held_out], labels[held_out], stay.lerp(move, rate))
-            for rate in rates
+            _best_sharpness(roots[held_out], labels[held_out], stay.lerp(move, rates[:, None]))
+            for rates in candidates
         ]
         best = max(likelihood for likelihood, _ in fits)
-        rate, sharpness = next(
-            (rate, sharpness)
-            for rate, (likelihood, sharpness) in zip(rates, fits, strict=True)
-            if likelihood >= best - TIE
-        )
-        matrix = stay.lerp(move, rate)
+        lowest = next(n for n, (likelihood, _) in enumerate(fits) if likelihood >= best - TIE)
+        rates, sharpness = candidates[lowest], fits[lowest][1]
+        matrix = stay.lerp(move, rates[:, None])
         prior = sharpness * _log_overlap(roots, matrix)
         guess = prior.argmax(1)
-    return LabelModel(rate, matrix, (prior + matrix.T[labels].log()).softmax(1))
+    posterior = (prior + matrix.T[labels].log()).softmax(1)
+    return LabelModel(float(rates[guess].mean()), matrix, posterior)
 
 
-def _rate_floor(logits: Tensor, labels: Tensor) -> float:
-    """How often the labels contradict even the surest predictions, less one standard error.
+def _rate_floors(logits: Tensor, labels: Tensor) -> tuple[float, Tensor]:
+    """The least noise there is in all, and in each class: what contradicts the surest predictions.
 
-    The likelihood alone cannot tell pair noise from classes that overlap. How many predictions
-    count as sure is chosen as in best bin estimation (Garg et al. 2021).
+    The likelihood alone cannot tell pair noise from classes that overlap. A hard class also has
+    many errors, so a class gets a floor of its own only when they point at one other class.
     """
     confidence, predicted = logits.log_softmax(1).max(1)
-    wrong = (predicted != labels)[confidence.argsort(descending=True, stable=True)]
-    count = torch.arange(1, len(labels) + 1, device=labels.device)
+    order = confidence.argsort(descending=True, stable=True)
+    predicted, labels = predicted[order], labels[order]
+    share, count = _surest(predicted != labels)
+    class_floors = logits.new_zeros(logits.shape[1])
+    for number in predicted.unique():
+        given = labels[predicted == number]
+        class_share, class_count = _surest(given != number)
+        sure = given[:class_count]
+        commonest = sure[sure != number].bincount(minlength=1).max() / class_count
+        if commonest - class_count**-0.5 > CONCENTRATED:
+            class_floors[number] = min(class_share, HIGHEST_CLASS_FLOOR)
+    return max(0.0, share - math.sqrt(share * (1 - share) / count)), class_floors
+
+
+def _surest(wrong: Tensor) -> tuple[float, int]:
+    """The share of `wrong` in the prefix with the lowest upper bound on it, and its length.
+
+    This is best bin estimation (Garg et al. 2021).
+    """
+    count = torch.arange(1, len(wrong) + 1, device=wrong.device)
     share = wrong.cumsum(0) / count
-    best = (share + count.rsqrt()).argmin()
-    return max(0.0, float((share - (share * (1 - share) / count).sqrt())[best]))
+    best = int((share + count.rsqrt()).argmin())
+    return float(share[best]), best + 1
 
 
 def _log_overlap(roots: Tensor, matrix: Tensor) -> Tensor:

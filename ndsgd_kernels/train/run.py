@@ -1,0 +1,104 @@
+"""One run from data to its folder: train or resume, then write the model and the reports."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from ndsgd_kernels.train import InputError, plots, reports, run_folder
+from ndsgd_kernels.train.classifier import Classifier
+from ndsgd_kernels.train.config import Config
+from ndsgd_kernels.train.data import Dataset
+from ndsgd_kernels.train.launch import World
+from ndsgd_kernels.train.noise import prepare
+from ndsgd_kernels.train.trainer import Trainer
+
+
+def train(
+    config: Config, data: Dataset, out: Path, *, resume: bool = False, overwrite: bool = False
+) -> dict[str, Any]:
+    """Train into the folder `out`, and return the summary."""
+    return train_prepared(config, *prepare(data, config), out, resume, overwrite)
+
+
+def train_prepared(
+    config: Config, data: Dataset, matrix: Tensor | None, out: Path, resume: bool, overwrite: bool
+) -> dict[str, Any]:
+    """As `train`, on data that has its subset and its noise already."""
+    world = World.current()
+    # Built first, so that settings it refuses cannot cost an existing run.
+    trainer = Trainer(config, data, matrix, world)
+    world.on_first(lambda: run_folder.claim(out, config, resume, overwrite))
+    for number in range(1, config.lgd_rounds):
+        labels = _relabel(trainer, data, out / f"round-{number}")
+        next_round = replace(config, seed=config.seed_for("round", number))
+        trainer = Trainer(next_round, data, matrix, world, relabelled=labels)
+    return _finish(trainer, data, out)
+
+
+def _relabel(trainer: Trainer, data: Dataset, out: Path) -> Tensor:
+    trainer.world.on_first(lambda: run_folder.claim(out, trainer.config, True, False))
+    _finish(trainer, data, out)
+    return trainer.world.on_first(lambda: Classifier.load(out).numbers(data.train.x))
+
+
+def _finish(trainer: Trainer, data: Dataset, out: Path) -> dict[str, Any]:
+    world, epochs, fingerprint = trainer.world, trainer.config.epochs, data.fingerprint()
+    if summary := world.on_first(lambda: _read_back(out / "summary.json", fingerprint)):
+        return summary
+    if checkpoint := world.on_first(lambda: _read_back(out / "checkpoint.pt", fingerprint)):
+        trainer.load_state_dict(checkpoint)
+
+    def save() -> None:
+        run_folder.write(out / "checkpoint.pt", {"data": fingerprint, **trainer.state_dict()})
+        reports.write_table(out / "metrics.csv", trainer.history)
+
+    done = len(trainer.history)
+    progress = tqdm(
+        range(done, epochs), out.name, epochs, initial=done, unit="epoch", disable=world.rank > 0
+    )
+    for _ in progress:
+        figures = trainer.run_epoch()
+        world.on_first(save)
+        shown = f"test accuracy {figures['test_accuracy']:.1%}, LID {figures['lid']:.1f}"
+        progress.set_postfix_str(shown, refresh=False)
+    return world.on_first(lambda: _report(trainer, data, out, fingerprint))
+
+
+def _read_back(path: Path, fingerprint: int) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    content = run_folder.read(path)
+    if content.get("data") != fingerprint:
+        raise InputError(f"{path} comes from other data than --data holds now")
+    return content
+
+
+def _report(trainer: Trainer, data: Dataset, out: Path, fingerprint: int) -> dict[str, Any]:
+    model, history, suspects = trainer.model, trainer.history, trainer.audit.ranking()
+    shape = list(data.train.x.shape[1:])
+    Classifier(model, trainer.model_name, shape, data.classes, data.encoding).save(out)
+    best = max(history, key=lambda figures: figures["test_accuracy"])
+    summary = {
+        "final_test_accuracy": history[-1]["test_accuracy"],
+        "best_test_accuracy": best["test_accuracy"],
+        "best_epoch": best["epoch"],
+        "test_is_held_out": data.test_is_held_out,
+        **trainer.findings(),
+        **reports.suspects_quality(suspects, data.train),
+        "seconds": sum(figures["seconds"] for figures in history),
+        "data": fingerprint,
+        "history": history,
+    }
+    reports.write_table(out / "metrics.csv", history)
+    reports.write_suspects(out / "suspects.csv", suspects, data)
+    plots.curves(out / "curves.png", {trainer.config.method: [summary]})
+    if len(shape) > 1:
+        plots.contact_sheet(out / "suspects.png", suspects, data)
+    if trainer.config.tsne:
+        plots.tsne(out / "tsne.png", model, suspects, data)
+    run_folder.write(out / "summary.json", summary)
+    (out / "checkpoint.pt").unlink()
+    return summary
