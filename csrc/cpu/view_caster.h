@@ -4,6 +4,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
 #include "cpu/view.h"
 
 namespace pybind11::detail {
@@ -18,6 +20,8 @@ struct type_caster<nk::View> {
     value.data = reinterpret_cast<void*>(tensor.attr(names.data_ptr)().cast<uintptr_t>());
     read(tensor.attr(names.shape), value.shape);
     read(tensor.attr(names.stride)(), value.stride);
+    if (!value.data && std::count(value.shape.begin(), value.shape.end(), 0) == 0)
+      throw value_error("a tensor has no memory: its storage was freed, or it is a wrapper");
     const object dtype = tensor.attr(names.dtype);
     int code = 0;
     while (code < kKnown && !dtype.is(names.dtypes[code])) ++code;

@@ -1,7 +1,7 @@
 """What clipping must know about `torch.utils.checkpoint`, which hands out a saved tensor once."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ def _frame(slot: Any) -> Any:
 
 def _frames(node: Any) -> list[Any]:
     frames = []
-    for name in _slot_names(type(node)):
+    for name in _slot_names(node.__class__):
         slots = getattr(node, name)
         for slot in slots if isinstance(slots, tuple) else [slots]:
             if slot is not None and (frame := _frame(slot)) is not None:
@@ -56,10 +56,3 @@ def forget(nodes: Iterable[Any]) -> None:
     for node in nodes:
         for frame in _frames(node):
             frame.recomputed.clear()
-
-
-def transparent(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-    """Stands in for a reentrant checkpoint, which hides its parameters from the graph."""
-    return checkpoint.checkpoint(
-        function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
-    )

@@ -20,6 +20,7 @@ from ndsgd_kernels.clipping.passes import Passes
 from ndsgd_kernels.clipping.plan import Plan
 from ndsgd_kernels.clipping.roster import Excluded, Roster
 from ndsgd_kernels.clipping.settings import Setting, Settings
+from ndsgd_kernels.clipping.unfused import unfused
 
 STATE_VERSION = 1
 
@@ -188,7 +189,7 @@ class Clipper:
             self._note_gradients(request, ranks, None)
             return
         bounds = self._settings.bounds(self.steps)
-        with intercept.visible_graph(), torch._C._DisableAutocast():
+        with unfused(), torch._C._DisableAutocast():
             plan = Plan(trace_samples(lineage, request.graph[-1], batch, declared is not None))
             self._check_precision(plan)
             layers = {key: bounds.layer_of(name) for key, name in request.names.items()}

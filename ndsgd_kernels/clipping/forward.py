@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ndsgd_kernels.clipping import distributed, intercept
+from ndsgd_kernels.clipping import distributed, unfused
 
 REMEMBERED_CALLS = 256
 
@@ -36,7 +36,6 @@ class Call:
     """Holds no tensor and no node, so a forward that gets no backward leaves nothing behind."""
 
     batch: Batch | None
-    shape: list[int] | None  # of the first input
     thread: int
     nodes: range  # autograd's sequence numbers, which count per thread
     outputs: frozenset[tuple[int, int]]
@@ -81,24 +80,24 @@ class RecordedForward:
 
     def _record(self, *args: Any, **kwargs: Any) -> Any:
         start = torch.autograd._get_sequence_nr()
-        with intercept.visible_graph():
+        with unfused.unfused():
             result = self._inner(*args, **kwargs)
         nodes = range(start, torch.autograd._get_sequence_nr())
         made = (t for t in _tensors(result) if isinstance(t, Tensor) and t.grad_fn is not None)
         outputs = frozenset((t.grad_fn._sequence_nr(), t.output_nr) for t in made)  # type: ignore[union-attr]
-        batch, shape = self._batch((args, kwargs))
+        batch = self._batch((args, kwargs))
         ranks = distributed.active_ranks(self._model)
         if nodes:
-            self._calls.append(Call(batch, shape, threading.get_ident(), nodes, outputs, ranks))
+            self._calls.append(Call(batch, threading.get_ident(), nodes, outputs, ranks))
         return result
 
-    def _batch(self, inputs: object) -> tuple[Batch | None, list[int] | None]:
+    def _batch(self, inputs: object) -> Batch | None:
         for value in _tensors(inputs):
             if isinstance(value, PackedSequence):
-                return Batch(int(value.batch_sizes[0])), None
+                return Batch(int(value.batch_sizes[0]))
             if value.ndim > (self._batch_dim or 0):
-                return Batch.of(value, self._batch_dim), list(value.shape)
-        return None, None
+                return Batch.of(value, self._batch_dim)
+        return None
 
 
 def _tensors(value: object) -> Iterator[Tensor | PackedSequence]:

@@ -69,8 +69,8 @@ class Vertex:
         if self.is_python:
             results = self._run_python(grads)
         else:
-            results = self.node(*grads)
-            results = results if isinstance(results, tuple) else [results]
+            returned = self.node(*grads)
+            results = list(returned) if isinstance(returned, tuple) else [returned]
         checkpointing.forget([self.node])
         return [
             None if edge is None or grad is None else _unbroadcast(grad, self.input_shape(index))

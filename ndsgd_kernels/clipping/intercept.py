@@ -3,24 +3,19 @@ while any clipper is attached this stands in for the function that starts the au
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.utils.checkpoint import CheckpointFunction
 
-from ndsgd_kernels.clipping import checkpointing
+from ndsgd_kernels.clipping import unfused
 from ndsgd_kernels.clipping.errors import ClippingError
 from ndsgd_kernels.clipping.graph import Vertex, walk
 
 _start_engine = torch.autograd._engine_run_backward
-_reentrant_checkpoint = CheckpointFunction.apply
-_in_forward = ContextVar("in_forward", default=False)
 
 
 @dataclass
@@ -52,29 +47,14 @@ def handlers() -> list[Handler]:
 def install(handler: Handler) -> None:
     _handlers.add(handler)
     torch.autograd._engine_run_backward = _run_backward
-    CheckpointFunction.apply = staticmethod(_checkpoint)  # type: ignore[method-assign]
+    unfused.install()
 
 
 def uninstall(handler: Handler) -> None:
     _handlers.discard(handler)
     if not _handlers and torch.autograd._engine_run_backward is _run_backward:
         torch.autograd._engine_run_backward = _start_engine
-        del CheckpointFunction.apply
-
-
-@contextmanager
-def visible_graph() -> Iterator[None]:
-    """Keep every op a node of its own: compiled and reentrant regions would hide theirs."""
-    token = _in_forward.set(True)
-    try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        _in_forward.reset(token)
-
-
-def _checkpoint(*args: Any) -> Any:
-    return (checkpointing.transparent if _in_forward.get() else _reentrant_checkpoint)(*args)
+        unfused.uninstall()
 
 
 def accumulate(
@@ -88,7 +68,8 @@ def accumulate(
     _start_engine(tuple(roots), tuple(grads), retain_graph, False, tuple(inputs), **options)
 
 
-def _run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+def _run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    roots = t_outputs
     if not kwargs.get("accumulate_grad"):
         return _start_engine(roots, *args, **kwargs)
     grads, retain_graph, create_graph, inputs = args

@@ -129,9 +129,9 @@ class Passes:
         totals: dict[Use, Tensor] = {}
         sets = self._alike(list(self._kept))
         while sets:
-            key, grads = sets.popitem()
-            totals |= zip(grads, weighted_sum(list(grads.values()), weights(*key)), strict=True)
-            del grads
+            key, dense = sets.popitem()
+            totals |= zip(dense, weighted_sum(list(dense.values()), weights(*key)), strict=True)
+            del dense
         while self._kept:
             use, piece = self._kept.popitem()
             if use not in totals:

@@ -24,7 +24,7 @@ class Tangle:
     """Parameters whose gradient has several sources, or passes through further arithmetic."""
 
     uses: list[Use] = field(default_factory=list)
-    vertices: set[Vertex] = field(default_factory=set)
+    vertices: list[Vertex] = field(default_factory=list)
 
     @property
     def leaves(self) -> list[Vertex]:
@@ -111,18 +111,24 @@ class Plan:
         return None
 
     def _entangle(self, uses: list[Use]) -> None:
-        tangle = Tangle(uses)
+        """Put these uses, what lies behind them, and any tangle that they meet, in one tangle."""
+        fresh: dict[Vertex, None] = {}
+        met: dict[Tangle, None] = {}
         stack = [op.source(index)[0] for op, index in uses]
         while stack:
             vertex = stack.pop()
-            if vertex in tangle.vertices:
-                continue
-            if (other := self._tangle_of.get(vertex)) is not None:
-                self.tangles.remove(other)
-                tangle.uses += other.uses
-                tangle.vertices |= other.vertices
-            else:
-                tangle.vertices.add(vertex)
+            if vertex in self._tangle_of:
+                met[self._tangle_of[vertex]] = None
+            elif vertex not in fresh:
+                fresh[vertex] = None
                 stack += [each for _, each, _ in self.trace.lineage.operands(vertex)]
-        self._tangle_of |= dict.fromkeys(tangle.vertices, tangle)
-        self.tangles.append(tangle)
+        tangle, *others = met or [Tangle()]
+        if not met:
+            self.tangles.append(tangle)
+        for other in others:
+            self.tangles.remove(other)
+            tangle.uses += other.uses
+            fresh |= dict.fromkeys(other.vertices)
+        tangle.uses += uses
+        tangle.vertices += fresh
+        self._tangle_of |= dict.fromkeys(fresh, tangle)

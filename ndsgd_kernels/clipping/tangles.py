@@ -56,7 +56,8 @@ def _tied_matrix(tangle: Tangle, pieces: dict[Use, SampleGrads]) -> Tensor | Non
             return None
     terms = []
     if products:
-        product = Outer(*(_along_positions(list(side)) for side in zip(*products, strict=True)))
+        rows, columns = (_along_positions(list(side)) for side in zip(*products, strict=True))
+        product = Outer(rows, columns)
         terms.append(product.squares())
     if lookups:
         ids = _along_positions([lookup.ids for lookup in lookups])

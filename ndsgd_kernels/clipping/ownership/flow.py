@@ -117,7 +117,8 @@ def _pad(vertex: Vertex, shape: Shape, axis: int) -> Axes:
 
 
 def _repeat(vertex: Vertex, shape: Shape, axis: int) -> Axes:
-    return [_broadcast_axis(vertex, 0, shape, axis)]
+    is_weight = vertex.source(0)[0].leaf is not None
+    return [None if is_weight else _broadcast_axis(vertex, 0, shape, axis)]
 
 
 def _layer_norm(vertex: Vertex, shape: Shape, axis: int) -> Axes:

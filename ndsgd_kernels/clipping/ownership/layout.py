@@ -44,7 +44,8 @@ class Layout:
 
     def spread(self, values: Tensor, shape: Shape) -> Tensor:
         """One value per sample, as a tensor that broadcasts to `shape`."""
-        values = values if self.owners is None else values[self.owners]
+        if self.owners is not None:
+            values = values[self.owners].masked_fill(self.owners == NOBODY, 0)
         place = self.locate(shape)
         if place is None:
             return values[None, :, None].expand(self._outer(shape), -1, self.run).reshape(shape)
@@ -55,6 +56,8 @@ class Layout:
     def by_sample(self, tensor: Tensor, axis: int, width: int, batch: int) -> Tensor:
         """Add a leading sample axis; `axis` keeps each sample's own rows, padded with zeros."""
         if self.owners is None:
+            if batch == 1:
+                return tensor[None]
             if axis == 0 and len(tensor) == self.slots * width:
                 return tensor.view(self.slots, width, *tensor.shape[1:])
             parts = tensor.unflatten(axis, (-1, self.slots, width))

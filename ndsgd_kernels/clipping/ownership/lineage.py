@@ -17,6 +17,8 @@ class Lineage:
         self.has_data: dict[Vertex, bool] = {}  # False: from parameters alone; inputs come first
         self.after_call: set[Vertex] = set()  # made in a forward call, or from its results
         self.calls: set[Call] = set()
+        self._graph = graph
+        self._behind: dict[Call, set[Vertex]] = {}
         for vertex in graph:
             if vertex.leaf is not None:
                 if id(vertex.leaf) in names:
@@ -59,5 +61,20 @@ class Lineage:
             return False
         if vertex.kind not in kinds.ELEMENTWISE:
             return True
-        broadcast = any(source.shapes[nr] != shape for _, source, nr in operands)
-        return broadcast or (call is not None and call.shape == shape)
+        if any(source.shapes[nr] != shape for _, source, nr in operands):
+            return True
+        # The constant has the parameter's shape. It may still be the batch, as in x + positions.
+        if call is None or call.batch is None or call.batch.size not in shape[:2]:
+            return False
+        return call.batch.size == 1 or vertex in self._behind_outputs(call)
+
+    def _behind_outputs(self, call: Call) -> set[Vertex]:
+        """What the call's results were computed from, leaving out a loss that it returns."""
+        if call not in self._behind:
+            found = self._behind[call] = set()
+            for vertex in reversed(self._graph):
+                shapes = enumerate(vertex.shapes)
+                number = vertex.node._sequence_nr()
+                if vertex in found or any(s and (number, nr) in call.outputs for nr, s in shapes):
+                    found.update([vertex], (edge[0] for edge in vertex.inputs if edge))
+        return self._behind[call]

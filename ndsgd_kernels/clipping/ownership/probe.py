@@ -27,9 +27,7 @@ def _codes(batch: int, device: torch.device) -> tuple[Tensor, Tensor]:
     owners[0] = NOBODY
     owners[codes] = torch.arange(batch, dtype=torch.int32)
     poisoned = (codes >> torch.arange(rounds)[:, None] & 1).bool()
-    # The extra column serves NOBODY, as index -1.
-    poison = torch.nn.functional.pad(torch.where(poisoned, math.nan, 0.0), (0, 1))
-    return poison.to(device), owners.to(device)
+    return torch.where(poisoned, math.nan, 0.0).to(device), owners.to(device)
 
 
 def probe(

@@ -170,13 +170,14 @@ class Trace:
                 else None
                 for index, source, nr in operands
             }
-        flows = [flow(vertex, nr, x) if x.slots > 1 else None for nr, x in layouts.items()]
+        flows = [f for nr, x in layouts.items() if x.slots > 1 and (f := flow(vertex, nr, x))]
         found: dict[int, Layout | None] = {}
-        if (known := flows[0]) is not None and None not in flows:
+        if len(flows) == len(layouts):
+            known = flows[0]
             for index, source, nr in operands:
                 found[index] = known[index]
                 for other in flows[1:]:
-                    found[index] = _merge(found[index], other and other[index], source.shapes[nr])
+                    found[index] = _merge(found[index], other[index], source.shapes[nr])
             if summed := [index for index in found if known[index] is None]:
                 self.summed[vertex] = summed
             return found

@@ -10,6 +10,8 @@ KINDS = ("Add", "Sub", "Mul", "Div", "Expand", "Repeat", "PreluKernel")
 
 
 def accepts(site: Site) -> bool:
+    if site.vertex.kind == "Repeat":  # each sample must hold whole copies
+        return site.width % _aligned_shape(site, 0)[site.axis] == 0
     return site.vertex.kind != "PreluKernel" or site.inputs == [1]
 
 
@@ -41,14 +43,18 @@ def _operand(site: Site, name: str) -> Tensor:
     return site.vertex.saved(name) if is_tensor else site.vertex.setting(name)
 
 
+def _aligned_shape(site: Site, index: int) -> list[int]:
+    shape = site.vertex.input_shape(index)
+    return [1] * (len(site.shape) - len(shape)) + shape
+
+
 def times(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
 
 def summed(site: Site, grad: Tensor, index: int) -> Dense:
     """Sum an output-shaped gradient to the shape of an input, sample by sample."""
-    target = site.vertex.input_shape(index)
-    target = [1] * (grad.ndim - len(target)) + target
+    target = _aligned_shape(site, index)
     grads = site.by_sample(grad)
     if site.vertex.kind == "Repeat":
         pairs = [(size // part, part) for size, part in zip(grads.shape[1:], target, strict=True)]

@@ -27,7 +27,7 @@ def sample_grads(site: Site, grad: Tensor) -> Grads:
         grads = map(Dense, _affine(x, grad, *_row_statistics(site)))
     else:
         x, grad = (each.reshape(*site.shape[:2], -1).mT for each in (x, grad))
-        grads = map(site.sum_rows, _affine(x, grad, *_channel_statistics(vertex)))  # type: ignore[arg-type]
+        grads = map(site.sum_rows, _affine(x, grad, *_channel_statistics(vertex)))
     return {index: each for index, each in enumerate(grads, start=1) if index in site.inputs}
 
 

@@ -1,0 +1,137 @@
+"""The noise that `step()` adds, its schedules, and resuming."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import ndsgd_kernels as nk
+from tests.clipping import truth, zoo
+
+
+def wide_model():
+    return nn.Sequential(nn.Linear(200, 200, bias=False), nn.Linear(200, 200, bias=False))
+
+
+def noise_of_step(model, optimizer, batch=4):
+    """The loss is flat, so the gradients after the step are the noise."""
+    optimizer.zero_grad()
+    (0 * model(torch.randn(batch, 200)).sum()).backward()
+    optimizer.step()
+    return [p.grad.clone() for p in model.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("options", "batch", "deviations"),
+    [
+        ({"sigma": 0.5}, 4, [0.25, 0.25]),
+        ({"sigma": 0.5, "loss_reduction": "sum"}, 4, [1, 1]),
+        ({"sigma": 0.5, "loss_scale": 0.1}, 4, [0.25, 0.25]),
+        ({"sigma": {"0": 0.2, "": 0}}, 4, [0.1, 0]),
+        ({"sigma": 0.5, "expected_group_size": 10}, 4, [0.1, 0.1]),
+        ({"sigma": 0.5, "expected_group_size": 10}, 0, [0, 0]),
+        ({"noise_multiplier": 2}, 4, [1.5, 1.5]),
+        ({"noise_multiplier": 2, "expected_group_size": 10}, 0, [0.6, 0.6]),
+        ({"noise_multiplier": 2, "max_grad_norm": {"0": 3, "1.weight": 4}}, 4, [2.5, 2.5]),
+    ],
+)
+def test_deviation(options, batch, deviations):
+    model = wide_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    nk.attach(model, optimizer, **{"max_grad_norm": 3} | options)
+    for noise, deviation in zip(noise_of_step(model, optimizer, batch), deviations, strict=True):
+        assert noise.square().mean().sqrt().item() == pytest.approx(deviation, rel=0.015)
+
+
+def test_noise_is_fresh_and_leaves_torchs_generator_alone():
+    model = wide_model()
+    optimizer, _ = truth.attached(model, 1, 0.01)
+    draws = [noise.flatten() for _ in range(2) for noise in noise_of_step(model, optimizer)]
+    assert (torch.corrcoef(torch.stack(draws)) - torch.eye(4)).abs().max() < 0.02
+    model(torch.ones(2, 200)).sum().backward()
+    state = torch.get_rng_state()
+    optimizer.step()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_seed_decides():
+    def draw(torch_seed, seed=None):
+        torch.manual_seed(torch_seed)
+        model = wide_model()
+        return noise_of_step(model, truth.attached(model, 1, 1, seed=seed)[0])[0]
+
+    assert torch.equal(draw(1), draw(1))
+    assert torch.equal(draw(1, seed=5), draw(2, seed=5))
+    assert not torch.equal(draw(1), draw(2))
+
+
+def test_noise_is_added_once_and_only_where_there_is_gradient():
+    model = zoo.between(lambda m, x: x, unused=zoo.square())
+    optimizer, _ = truth.attached(model, 1, 1)
+    model.unused.bias.grad = torch.zeros(zoo.WIDTH)
+    model(zoo.sequences(3)).mean().backward()
+    optimizer.step()
+    once = model.head.weight.grad.clone()
+    optimizer.step()
+    assert torch.equal(model.head.weight.grad, once)
+    assert model.unused.weight.grad is None
+    assert not model.unused.bias.grad.any()
+
+
+def test_a_closure_gets_the_same_step():
+    results = []
+    for uses_closure in (False, True):
+        torch.manual_seed(0)
+        model, x, y = zoo.build("perceptron", 5)
+        optimizer, _ = truth.attached(model, 0.3, 0.1)
+
+        def closure(model=model, x=x, y=y):
+            model.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+
+        for _ in range(2):
+            optimizer.step(closure if uses_closure else closure())
+        results.append(list(model.parameters()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_schedules_follow_the_steps():
+    model = wide_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    clipper = nk.attach(model, optimizer, lambda step: 0.01 / (1 + step), nk.annealed_sigma(0.3))
+    for step in range(3):
+        assert clipper.steps == step
+        optimizer.zero_grad()
+        model(torch.randn(1, 200)).sum().backward()
+        norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+        assert norm.item() == pytest.approx(0.01 / (1 + step), rel=1e-4)
+        deviation = noise_of_step(model, optimizer, batch=1)[0].std().item()
+        assert deviation == pytest.approx(math.sqrt(0.3 / (1 + step) ** 0.55), rel=0.015)
+
+
+def test_state_dict_resumes_bit_for_bit():
+    model, x, y = zoo.build("self-attention", 5)
+
+    def train(model, optimizer, steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    optimizer, clipper = truth.attached(model, 1.0, nk.annealed_sigma(0.01))
+    train(model, optimizer, 2)
+    clipper.max_grad_norm = {"head": 0.1, "": 0.2}
+    resumed, file = copy.deepcopy(model), io.BytesIO()
+    torch.save(clipper.state_dict(), file)
+    train(model, optimizer, 2)
+
+    optimizer, clipper = truth.attached(resumed, 1.0, nk.annealed_sigma(0.01), seed=123)
+    clipper.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    train(resumed, optimizer, 2)
+    torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="version 2"):
+        clipper.load_state_dict(clipper.state_dict() | {"version": 2})
