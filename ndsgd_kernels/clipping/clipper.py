@@ -314,8 +314,10 @@ class Clipper:
             return (args[0], noised_closure, *args[2:]), kwargs
         return args, kwargs | {"closure": noised_closure}
 
-    def _after_step(self, index: int, *_: object) -> None:
+    def _after_step(self, index: int, optimizer: Optimizer, *_: object) -> None:
         self._group.backwards = 0
+        if getattr(optimizer, "found_inf", False):  # a fused optimizer skips inside its step
+            return
         self._stepped.add(index)
         if len(self._stepped) == len(self._roster.optimizers):
             self._finish_step()

@@ -140,6 +140,10 @@ FAST = {
     "positions": (sequences, lambda: between(lambda m, x: x + m.t(torch.arange(LENGTH, device=x.device)) - m.p[:LENGTH], t=nn.Embedding(WORDS, WIDTH), p=(WORDS, WIDTH))),
     "tokens": (sequences, lambda: between(lambda m, x: torch.cat([m.a.expand(len(x), 1, -1), x, m.b.repeat(len(x), 2, 1)], 1), a=(WIDTH,), b=(1, 2, WIDTH))),
     "scales": (sequences, lambda: between(lambda m, x: m.a / (2 + x.cos()) * m.b / m.c.exp(), a=(WIDTH,), b=(LENGTH, 1), c=())),
+    "indexed table": (words, lambda: Custom(lambda m, x: m.t[x - 3], t=(WORDS, WIDTH))),
+    "mask token": (sequences, lambda: between(lambda m, x: torch.where(x[..., :1] > 0, m.t, x), t=(WIDTH,))),
+    "response norm": (sequences, lambda: between(lambda m, x: torch.addcmul(m.b, m.w, x, value=2), w=(WIDTH,), b=(WIDTH,))),
+    "repeated table": (sequences, lambda: between(lambda m, x: x.flatten(0, 1).mul(m.inner(m.p).repeat(len(x), 1)).view_as(x), p=(LENGTH, WIDTH), inner=square())),
     "prelu": (pictures, lambda: stack(nn.Conv2d(4, 3, 1), nn.PReLU(3), nn.PReLU())),
     "conv1d": (sequences, lambda: stack(nn.Conv1d(LENGTH, 6, 2, dilation=2, groups=2), nn.MaxPool1d(2))),
     "conv2d": (pictures, lambda: stack(nn.Conv2d(4, 20, 3, 2, 1), nn.Conv2d(20, 20, (2, 3), padding="same", padding_mode="circular"))),
@@ -168,11 +172,11 @@ FAST = {
 # At least one parameter of these may need the general rule.
 GENERAL = {
     "custom function": (sequences, lambda: between(lambda m, x: ScaleShift.apply(x, 0.5, m.s), s=(WIDTH,))),
+    "indexed twice": (words, lambda: Custom(lambda m, x: m.t[x, x % 2], t=(WORDS, 2, WIDTH))),
+    "exponent": (vectors, lambda: between(lambda m, x: (2 + x.cos()) ** m.p, p=(WIDTH,))),
     "bilinear": (vectors, lambda: between(lambda m, x: m.b(x, x.cos()), b=nn.Bilinear(WIDTH, WIDTH, WIDTH))),
     "prototypes": (vectors, lambda: between(lambda m, x: torch.cdist(x, m.p), p=(WIDTH, WIDTH))),
-    "indexed table": (words, lambda: Custom(lambda m, x: m.t[x], t=(WORDS, WIDTH))),
     "largest in the bag": (words, lambda: stack(nn.EmbeddingBag(WORDS, WIDTH, mode="max"))),
-    "mask token": (sequences, lambda: between(lambda m, x: torch.where(x[..., :1] > 0, m.t, x), t=(WIDTH,))),
     "written in place": (sequences, lambda: between(written_in_place, token=(WIDTH,), inner=square())),
     "loop over samples": (sequences, lambda: between(lambda m, x: torch.stack([m.inner(x[i]) for i in range(len(x))]), inner=square())),
 }

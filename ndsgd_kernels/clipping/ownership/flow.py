@@ -19,9 +19,13 @@ def flow(vertex: Vertex, output: int, layout: Layout) -> list[Layout | None] | N
     if _keeps_order(vertex, shape):
         return [layout] * len(vertex.inputs)
     rule = _RULES.get(vertex.kind)
-    place = rule and layout.locate(shape)
-    axes = rule(vertex, shape, place[0]) if rule and place else None
-    if axes is None or place is None:
+    place = layout.locate(shape)
+    if place is None:
+        return None
+    axes = rule(vertex, shape, place[0]) if rule else None
+    if vertex.kind == "Repeat":
+        axes = _repeat(vertex, shape, *place)
+    if axes is None:
         return None
     layouts: list[Layout | None] = []
     for edge, axis in zip(vertex.inputs, axes, strict=False):
@@ -116,9 +120,10 @@ def _pad(vertex: Vertex, shape: Shape, axis: int) -> Axes:
     return None if any(vertex.setting("pad")[start : start + 2]) else [axis]
 
 
-def _repeat(vertex: Vertex, shape: Shape, axis: int) -> Axes:
-    is_weight = vertex.source(0)[0].leaf is not None
-    return [None if is_weight else _broadcast_axis(vertex, 0, shape, axis)]
+def _repeat(vertex: Vertex, shape: Shape, axis: int, width: int) -> Axes:
+    source = _broadcast_axis(vertex, 0, shape, axis)
+    holds_whole_copies = source is None or width % vertex.input_shape(0)[source] == 0
+    return [None if holds_whole_copies else source]
 
 
 def _layer_norm(vertex: Vertex, shape: Shape, axis: int) -> Axes:
@@ -151,6 +156,10 @@ def _embedding(vertex: Vertex, shape: Shape, axis: int) -> Axes:
     return [None] if axis < len(shape) - 1 and _is_unary(vertex) else None
 
 
+def _index(vertex: Vertex, shape: Shape, axis: int) -> Axes:
+    return _embedding(vertex, shape, axis) if vertex.source(0)[0].leaf is not None else None
+
+
 _RULES: dict[str, AxisRule] = {
     **dict.fromkeys(kinds.ELEMENTWISE, _elementwise),
     **dict.fromkeys(kinds.PERMUTES, _permute),
@@ -162,5 +171,5 @@ _RULES: dict[str, AxisRule] = {
     **dict.fromkeys(kinds.ATTENTION, _attention),
     **dict.fromkeys(("Embedding", "EmbeddingBag"), _embedding),
     "ConstantPadNd": _pad,
-    "Repeat": _repeat,
+    "Index": _index,
 }

@@ -6,12 +6,10 @@ from torch import Tensor
 from ndsgd_kernels.clipping.rules.site import Grads, Site
 from ndsgd_kernels.clipping.sample_grads import Dense
 
-KINDS = ("Add", "Sub", "Mul", "Div", "Expand", "Repeat", "PreluKernel")
+KINDS = ("Add", "Sub", "Mul", "Div", "Addcmul", "Where", "Expand", "Repeat", "PreluKernel")
 
 
 def accepts(site: Site) -> bool:
-    if site.vertex.kind == "Repeat":  # each sample must hold whole copies
-        return site.width % _aligned_shape(site, 0)[site.axis] == 0
     return site.vertex.kind != "PreluKernel" or site.inputs == [1]
 
 
@@ -33,6 +31,11 @@ def _unreduced(site: Site, index: int, grad: Tensor) -> Tensor:
         return (
             grad / divisor if index == 0 else -grad * (_operand(site, "self") / divisor / divisor)
         )
+    if vertex.kind == "Addcmul" and index:
+        return times(grad * vertex.saved(f"tensor{3 - index}"), vertex.setting("value"))
+    if vertex.kind == "Where":
+        condition = vertex.saved("condition").bool()
+        return grad.masked_fill(condition if index else ~condition, 0)
     if vertex.kind == "PreluKernel":
         return grad * vertex.saved("self").clamp(max=0)
     return grad
@@ -43,18 +46,14 @@ def _operand(site: Site, name: str) -> Tensor:
     return site.vertex.saved(name) if is_tensor else site.vertex.setting(name)
 
 
-def _aligned_shape(site: Site, index: int) -> list[int]:
-    shape = site.vertex.input_shape(index)
-    return [1] * (len(site.shape) - len(shape)) + shape
-
-
 def times(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
 
 def summed(site: Site, grad: Tensor, index: int) -> Dense:
     """Sum an output-shaped gradient to the shape of an input, sample by sample."""
-    target = _aligned_shape(site, index)
+    target = site.vertex.input_shape(index)
+    target = [1] * (grad.ndim - len(target)) + target
     grads = site.by_sample(grad)
     if site.vertex.kind == "Repeat":
         pairs = [(size // part, part) for size, part in zip(grads.shape[1:], target, strict=True)]

@@ -1,16 +1,17 @@
-"""Rows looked up in a table: Embedding, and EmbeddingBag's sums and means."""
+"""Rows looked up in a table: Embedding, `table[ids]`, and EmbeddingBag's sums and means."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ndsgd_kernels.clipping.checkpointing import is_checkpointed
 from ndsgd_kernels.clipping.graph import signed
 from ndsgd_kernels.clipping.rules.site import Grads, Site
 from ndsgd_kernels.clipping.sample_grads import SampleGrads, scale_samples
 from ndsgd_kernels.ops.embedding_squares import embedding_squares
 
-KINDS = ("Embedding", "EmbeddingBag")
+KINDS = ("Embedding", "EmbeddingBag", "Index")
 _MEAN, _MAX = 1, 2  # EmbeddingBag's modes
 
 
@@ -45,6 +46,11 @@ class Lookup:
 
 def accepts(site: Site) -> bool:
     vertex = site.vertex
+    if vertex.kind == "Index":
+        # A checkpoint gives out a list of saved tensors only once.
+        ids = () if is_checkpointed(vertex.node) else vertex.setting("indices")
+        by_row = len(ids) == 1 and ids[0].dtype in (torch.int32, torch.int64)
+        return by_row and len(vertex.input_shape(0)) == 2 and ids[0].ndim > 0
     takes_max = vertex.kind == "EmbeddingBag" and vertex.setting("mode") == _MAX
     plain = not (takes_max or vertex.setting("scale_grad_by_freq"))
     return plain and site.inputs == [0] and len(site.shape) > 1
@@ -52,13 +58,16 @@ def accepts(site: Site) -> bool:
 
 def sample_grads(site: Site, grad: Tensor) -> Grads:
     vertex = site.vertex
-    ids = vertex.saved("indices").long()
-    padding_idx = signed(vertex.setting("padding_idx"))
+    rows = vertex.input_shape(0)[0]
+    if vertex.kind == "Index":
+        ids, padding_idx = vertex.setting("indices")[0].to(grad.device).long() % rows, -1
+    else:
+        ids, padding_idx = vertex.saved("indices").long(), signed(vertex.setting("padding_idx"))
     if vertex.kind == "EmbeddingBag":
         ids, grad = _unbag(site, ids, grad, padding_idx)
     ids = site.by_sample(ids).reshape(site.batch, -1)
     grad = site.by_sample(grad).reshape(*ids.shape, grad.shape[-1])
-    return {0: Lookup(ids, grad, vertex.input_shape(0)[0], padding_idx, vertex.setting("sparse"))}
+    return {0: Lookup(ids, grad, rows, padding_idx, getattr(vertex.node, "_saved_sparse", False))}
 
 
 def _unbag(site: Site, ids: Tensor, grad: Tensor, padding_idx: int) -> tuple[Tensor, Tensor]:
