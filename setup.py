@@ -1,17 +1,29 @@
-"""Builds the CPU kernels once per instruction set. A failed build leaves the fallback in charge."""
+"""Builds the CPU kernels once per instruction set, and the CUDA kernels where nvcc is found.
+
+A failed build never fails the install: the next best backend serves.
+"""
 
 import os
 import platform
+import shutil
+import subprocess
+import sysconfig
 from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
 from setuptools import setup
+from setuptools.errors import CompileError
+from setuptools.modified import newer_group
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 TARGETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     TARGETS |= {"avx2": AVX2, "avx512": AVX512}
+
+CUDA_MODULE = "ndsgd_kernels.backends.cuda._native"
+CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=CUDA_BIN)
 
 
 def sources(folder: str, pattern: str) -> list[str]:
@@ -33,8 +45,38 @@ def cpu_extension(target: str) -> Pybind11Extension:
     )
 
 
+def cuda_extension() -> Pybind11Extension:
+    return Pybind11Extension(
+        CUDA_MODULE,
+        sources("csrc/cuda", "*.c[up]*"),
+        depends=[*sources("csrc/cuda", "*.h"), "csrc/philox.h"],
+        include_dirs=["csrc", sysconfig.get_path("include")],
+        optional=True,
+    )
+
+
 class Build(build_ext):
+    def build_with_nvcc(self, ext: Pybind11Extension) -> None:
+        """nvcc also links, since it knows where its static runtime is."""
+        library = Path(self.get_ext_fullpath(ext.name))
+        if not (self.force or newer_group(ext.sources + ext.depends, str(library))):
+            return
+        library.parent.mkdir(parents=True, exist_ok=True)
+        command = [
+            *(NVCC, "-shared", "-std=c++17", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden"),
+            # Machine code for Ampere to Hopper, and PTX for whatever follows.
+            "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]",
+            *(f"-I{folder}" for folder in ext.include_dirs),
+            *(*ext.sources, "-o", str(library)),
+        ]
+        try:
+            subprocess.run(command, check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(error) from error
+
     def build_extension(self, ext: Pybind11Extension) -> None:
+        if ext.name == CUDA_MODULE:
+            return self.build_with_nvcc(ext)
         shared, self.build_temp = self.build_temp, os.path.join(self.build_temp, ext.name)
         try:
             super().build_extension(ext)
@@ -42,9 +84,9 @@ class Build(build_ext):
             self.build_temp = shared
 
 
-wanted = os.environ.get("NDSGD_BUILD_TARGETS", ",".join(TARGETS)).split(",")
+wanted = os.environ.get("NDSGD_BUILD_TARGETS", ",".join([*TARGETS, "cuda"])).split(",")
+extensions = [cpu_extension(target) for target in TARGETS if target in wanted]
+if NVCC and "cuda" in wanted:
+    extensions.append(cuda_extension())
 with ParallelCompile("MAX_JOBS"):
-    setup(
-        ext_modules=[cpu_extension(target) for target in TARGETS if target in wanted],
-        cmdclass={"build_ext": Build},
-    )
+    setup(ext_modules=extensions, cmdclass={"build_ext": Build})

@@ -5,8 +5,11 @@ The compile check runs them on meta tensors, and the tile sweep times them on a 
 
 import importlib
 from functools import partial
+from unittest import mock
 
 import torch
+
+from ndsgd_kernels.backends.triton.tiles import TILES
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -81,7 +84,7 @@ def search_backward(op, rows, width, k, dtype):
 WORKLOADS = {
     "clip-wide": (clip, 32, [4_000_000], F32),
     "clip-narrow-odd": (clip, 128, [1001], BF16),
-    "clip-float64": (clip, 32, [600_000], F64),
+    "clip-f64": (clip, 32, [600_000], F64),
     "clip-list": (clip_stored, 64, [768] * 40),
     "noise": (lambda count, dtype: noise([768 * 3072] * count, dtype), 24, F32),
     "linear-rows": (linear, 128, 1, 784, 1024, F32),
@@ -119,3 +122,24 @@ def prepare(name, device, batch=None):
     build, usual_batch, *arguments = WORKLOADS[name]
     with torch.device(device):
         return build(batch or usual_batch, *arguments)
+
+
+def tiles_used(call):
+    """Run `call` and return the names of the tiles that it looks up."""
+    used = set()
+
+    class Spy(dict):
+        def __getitem__(self, key):
+            used.add(self.name)
+            return super().__getitem__(key)
+
+        def copy(self):
+            used.add(self.name)
+            return super().copy()
+
+    spies = {name: Spy(tile) for name, tile in TILES.items()}
+    for name, spy in spies.items():
+        spy.name = name
+    with mock.patch.dict(TILES, spies):
+        call()
+    return used

@@ -2,8 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +10,15 @@ from types import ModuleType
 
 import torch
 
-from ndsgd_kernels.backends import cpu
+from ndsgd_kernels.backends import cpu, cuda, triton
 
 PACKAGES = {
     "reference": "python_fallback",
     "cpu": "ndsgd_kernels.backends.cpu",
     "triton": "ndsgd_kernels.backends.triton",
+    "cuda": "ndsgd_kernels.backends.cuda",  # with Triton for the ops that it lacks
 }
+PREFERENCES = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 _forced: ContextVar[str | None] = ContextVar("backend", default=None)
 
@@ -37,35 +37,47 @@ def backend(name: str) -> Iterator[None]:
 
 def kernels(op: str, device: torch.device) -> ModuleType:
     """The module named `op` of the backend that serves `device`."""
-    return _kernels(op, device.type, _forced.get())
+    return _kernels(op, device, _forced.get())
+
+
+def choose(op: str, device: torch.device) -> tuple[str, list[str]]:
+    """The backend that runs `op` unless one is forced, and what rules out each better one."""
+    obstacles = []
+    for name in PREFERENCES.get(device.type, ()):
+        if name == "cuda" and op not in cuda.OPS:
+            continue
+        if (obstacle := _obstacle(name, device)) is None:
+            return name, obstacles
+        obstacles.append(obstacle)
+    return "reference", obstacles
 
 
 @functools.cache
-def _kernels(op: str, device_type: str, forced: str | None) -> ModuleType:
-    name = forced or _default(device_type)
-    if obstacle := _obstacle(name, device_type):
-        raise RuntimeError(f"backend {name!r} cannot run on {device_type} tensors: {obstacle}")
+def _kernels(op: str, device: torch.device, forced: str | None) -> ModuleType:
+    if forced is None:
+        name, obstacles = choose(op, device)
+        if name == "reference" and obstacles:
+            _warn_once(obstacles[-1])
+    else:
+        name = "triton" if forced == "cuda" and op not in cuda.OPS else forced
+        if obstacle := _obstacle(name, device):
+            raise RuntimeError(
+                f"backend {forced!r} cannot run on {device.type} tensors: {obstacle}"
+            )
     return importlib.import_module(f"{PACKAGES[name]}.{op}")
 
 
 @functools.cache
-def _default(device_type: str) -> str:
-    name = {"cpu": "cpu", "cuda": "triton"}.get(device_type, "reference")
-    if obstacle := _obstacle(name, device_type):
-        warnings.warn(f"ndsgd_kernels uses its slow PyTorch fallback: {obstacle}", stacklevel=2)
-        return "reference"
-    return name
+def _warn_once(obstacle: str) -> None:
+    warnings.warn(f"ndsgd_kernels uses its slow PyTorch fallback: {obstacle}", stacklevel=2)
 
 
-def _obstacle(name: str, device_type: str) -> str | None:
+def _obstacle(name: str, device: torch.device) -> str | None:
     if name == "cpu":
-        if device_type != "cpu":
+        if device.type != "cpu":
             return "it takes CPU tensors only"
         if not cpu.targets():
             return "the C++ extension was not built; install a C++17 compiler and reinstall"
-    if name == "triton":
-        if importlib.util.find_spec("triton") is None:
-            return "Triton is not installed"
-        if device_type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-            return "it takes CUDA tensors, or CPU tensors when TRITON_INTERPRET=1"
-    return None
+    if name == "cuda":
+        return cuda.obstacle(device) if device.type == "cuda" else "it takes CUDA tensors only"
+    return triton.obstacle(device) if name == "triton" else None

@@ -1,6 +1,7 @@
 """The memory layouts that the GPU kernels read and write in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -30,9 +31,14 @@ def transposition(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, in
     return (rows, columns) if steps in ([1, rows], [rows * columns, 1, rows]) else None
 
 
-def writable(tensor: Tensor) -> tuple[Tensor, tuple[int, int]]:
-    """The tensor and its `transposition`, or a contiguous copy if it has none."""
-    if tensor.is_contiguous():
-        return tensor, ROW_MAJOR
-    swap = transposition(tensor.shape, tensor.stride())
-    return (tensor, swap) if swap else (tensor.contiguous(), ROW_MAJOR)
+@contextmanager
+def in_place(tensors: list[Tensor]) -> Iterator[list[tuple[Tensor, tuple[int, int]]]]:
+    """Each tensor and its `transposition`. One without is copied, and written back at the end."""
+    targets = []
+    for tensor in tensors:
+        swap = ROW_MAJOR if tensor.is_contiguous() else transposition(tensor.shape, tensor.stride())
+        targets.append((tensor, swap) if swap else (tensor.contiguous(), ROW_MAJOR))
+    yield targets
+    for tensor, (target, _) in zip(tensors, targets, strict=True):
+        if target is not tensor:
+            tensor.detach().copy_(target)

@@ -1,9 +1,25 @@
+import functools
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ndsgd_kernels as nk
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def layouts(*batch, dtype=torch.float32):
+    """Row-major, misaligned, transposed, channels-last, strided, empty and scalar."""
+    randn = functools.partial(torch.randn, dtype=dtype)
+    return [
+        randn(*batch, 64),
+        randn(*batch, 66)[..., 1:65],
+        randn(*batch, 7, 5).mT,
+        randn(*batch, 4, 3, 2, 5).movedim(-1, -3),
+        randn(*batch, 6, 8)[..., ::2],
+        randn(*batch, 0),
+        randn(batch),
+    ]
 
 
 def moved(tensor, device):

@@ -1,7 +1,8 @@
 """Compiles what the real launchers launch, for a GPU that need not be there.
 
-`python -m tests.backends.compiler ARCH [WORKLOAD ...]` prints a line of JSON for each kernel. It
-needs a process of its own, because Triton decides at import whether it interprets.
+`python -m tests.backends.compiler ARCH [WORKLOAD ...]` prints a line of JSON for each kernel, and
+then the tiles that none used. It needs a process of its own, because Triton decides at import
+whether it interprets.
 """
 
 import json
@@ -14,7 +15,7 @@ from pathlib import Path
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.gpu.workloads import WORKLOADS, prepare
+from bench.gpu.workloads import TILES, WORKLOADS, prepare, tiles_used
 
 OTHER_BATCHES = (1, 3, 48)
 
@@ -65,18 +66,21 @@ def resources(kernel):
 
 def main(arch, *names):
     compiled = compile_instead_of_launching(int(arch))
+    unused = set(TILES)
     for name in names or WORKLOADS:
         compiled.clear()
-        prepare(name, "meta")()
+        unused -= tiles_used(prepare(name, "meta"))
         kernels = {kernel.hash: kernel for kernel in compiled}
         if name != "noise":  # which has no batch
+            # A search has two paths, and a small set of points takes the other one.
+            least = WORKLOADS[name][1] if name.startswith(("knn", "lid")) else 0
             for batch in OTHER_BATCHES:
-                usual = WORKLOADS[name][1]
-                prepare(name, "meta", batch + usual if name.startswith(("knn", "lid")) else batch)()
+                prepare(name, "meta", least + batch)()
         recompiled = {kernel.name for kernel in compiled if kernel.hash not in kernels}
         for kernel in kernels.values():
             row = {"workload": name, **resources(kernel), "recompiled": kernel.name in recompiled}
             print(json.dumps(row), flush=True)
+    print(json.dumps(sorted(unused)))
 
 
 if __name__ == "__main__":

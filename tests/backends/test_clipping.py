@@ -13,22 +13,9 @@ from ndsgd_kernels.ops.outer_squares import outer_squares
 from ndsgd_kernels.ops.sample_squares import sample_squares
 from ndsgd_kernels.ops.weighted_outer import weighted_outer
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
-from tests.backends.compare import matches_reference
+from tests.backends.compare import layouts, matches_reference
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-
-
-def layouts(*batch):
-    """Row-major, misaligned, transposed, channels-last, strided, empty and scalar."""
-    return [
-        torch.randn(*batch, 64),
-        torch.randn(*batch, 66)[..., 1:65],
-        torch.randn(*batch, 7, 5).mT,
-        torch.randn(*batch, 4, 3, 2, 5).movedim(-1, -3),
-        torch.randn(*batch, 6, 8)[..., ::2],
-        torch.randn(*batch, 0),
-        torch.randn(batch),
-    ]
 
 
 def clip(grads, state):
@@ -60,7 +47,7 @@ def test_noise_in_every_layout_and_at_any_offset(gpu, dtype):
         add_noise(tensors, [0.1] * 8, [1.5] * 7 + [0.0], offsets, state)
         return tensors
 
-    tensors = [t.to(dtype) for t in (*layouts(23), torch.randn(9))]
+    tensors = [*layouts(23, dtype=dtype), torch.randn(9, dtype=dtype)]
     tolerance = 1e-5 if dtype == torch.float64 else None  # the noise itself is float32
     matches_reference(gpu, noised, tensors, torch.tensor([-1, -2]), tolerance=tolerance)
 

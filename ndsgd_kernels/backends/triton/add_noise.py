@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ndsgd_kernels.backends.layout import writable
+from ndsgd_kernels.backends.layout import in_place
 from ndsgd_kernels.backends.triton.launch import cdiv, launch
 from ndsgd_kernels.backends.triton.numerics import narrow, widen
 from ndsgd_kernels.backends.triton.philox import BLOCK, gaussian_blocks
@@ -23,24 +23,17 @@ from ndsgd_kernels.backends.triton.tiles import TILES
 def add_noise(
     tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
 ) -> None:
-    tile, state = TILES["noise"], state.contiguous()
-    groups, copies = defaultdict(list), []
-    for tensor, scale, std, offset in zip(tensors, scales, stds, offsets, strict=True):
-        if not (count := tensor.numel()):
-            continue
-        target, swap = writable(tensor)
-        if target is not tensor:
-            copies.append((tensor, target))
-        block, skipped = divmod(offset, BLOCK.value)
-        programs = cdiv(skipped + count, tile["BLOCKS"] * BLOCK.value)
-        floats = *float_fields(scale), *float_fields(std)
-        row = programs, target.data_ptr(), count, *swap, block, skipped, *floats
-        groups[tensor.dtype].append(row)
-    for dtype, rows in groups.items():
-        for programs, table in tables(rows):
-            launch(_add_noise, programs, state.device, table, state, DTYPES[dtype], **tile)
-    for tensor, target in copies:
-        tensor.copy_(target)
+    tile, state, groups = TILES["noise"], state.contiguous(), defaultdict(list)
+    with in_place(tensors) as targets:
+        for (target, swap), scale, std, offset in zip(targets, scales, stds, offsets, strict=True):
+            count, (block, skipped) = target.numel(), divmod(offset, BLOCK.value)
+            programs = cdiv(skipped + count, tile["BLOCKS"] * BLOCK.value)
+            floats = *float_fields(scale), *float_fields(std)
+            row = programs, target.data_ptr(), count, *swap, block, skipped, *floats
+            groups[target.dtype].append(row)
+        for dtype, rows in groups.items():
+            for programs, table in tables(rows):
+                launch(_add_noise, programs, state.device, table, state, DTYPES[dtype], **tile)
 
 
 @triton.jit(do_not_specialize_on_alignment=["state"])

@@ -146,7 +146,7 @@ def _limits(
     kth = tl.zeros((ROWS,), tl.int32)
     for step in range(21):  # bisect all but the last ten bits, then round up
         trial = kth | ((1 << 30) >> step)
-        kth = tl.where(tl.sum((bits < trial[:, None]).to(tl.int32), 1) < k, trial, kth)
+        kth = tl.where(tl.sum(tl.where(bits < trial[:, None], 1.0, 0.0), 1) < k, trial, kth)
     kth = tl.minimum(kth + (1 << 10), INF_BITS).to(tl.float32, bitcast=True)
 
     # A row at distance d from q has length at most ‖q‖ + d, so each error is bounded by those two.

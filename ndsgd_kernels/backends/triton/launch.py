@@ -12,7 +12,9 @@ INTERPRETED_PROCESSORS = 2
 ASSUMED_PROCESSORS = 132
 
 
-def launch(kernel: Any, programs: int, device: torch.device, /, *args: Any, **constants: Any) -> None:
+def launch(
+    kernel: Any, programs: int, device: torch.device, /, *args: Any, **constants: Any
+) -> None:
     """Run `programs` programs on the current stream of `device`.
 
     The grid has one axis, because the other two end at 65,535.

@@ -64,18 +64,25 @@ def convolution(
 
 @triton.jit
 def patch_rows(layer, sample, position, tap, WINDOW: tl.constexpr):
-    """Pointers to the rows of x that `position` sees through `tap`, and which of them exist."""
+    """Pointers to the rows of x that `position` sees through `tap`, and which of them exist.
+
+    This runs in the innermost loops. Unsigned, a division is cheaper and one test bounds both ends.
+    """
     inside = position < layer.positions
     row = position
     if len(WINDOW) > 0:
         row, pitch = 0, 1
         for axis in tl.static_range(len(WINDOW)):
             size, outputs = layer.sizes[2 * axis], layer.sizes[2 * axis + 1]
-            at = position % outputs * WINDOW[axis][1] - WINDOW[axis][2]
-            at += tap % WINDOW[axis][0] * WINDOW[axis][3]
-            inside &= (at >= 0) & (at < size)
+            kernel, stride, padding, dilation = WINDOW[axis]
+            place = position
+            if axis < len(WINDOW) - 1:
+                position = (place.to(tl.uint32) // tl.cast(outputs, tl.uint32)).to(tl.int32)
+                place -= position * outputs
+            at = place * stride + (tap % kernel * dilation - padding)
+            inside &= at.to(tl.uint32) < tl.cast(size, tl.uint32)
             row += at * pitch
-            position, tap, pitch = position // outputs, tap // WINDOW[axis][0], pitch * size
+            tap, pitch = tap // kernel, pitch * size
     x = layer.x + sample * layer.x_sample_stride
     return x + row.to(tl.int64) * layer.x_position_stride, inside
 

@@ -159,12 +159,12 @@ def _dense_tile(layer, sample, group, block, begin, end, WINDOW: tl.constexpr, D
     inputs = group * layer.inputs + channel
     total = tl.zeros((tap.shape[0], outputs.shape[0]), accumulator(layer.x.dtype.element_ty))
     for start in range(begin, end, DEPTH):
-        position = (start + tl.arange(0, DEPTH))[:, None]
-        x, in_x = patch_rows(layer, sample, position, tap[None, :], WINDOW)
-        g, in_g = gradient_rows(layer, sample, position)
-        patches = tl.load(x + inputs[None, :], in_x & in_rows[None, :], 0.0)
+        position = start + tl.arange(0, DEPTH)
+        x, in_x = patch_rows(layer, sample, position[None, :], tap[:, None], WINDOW)
+        g, in_g = gradient_rows(layer, sample, position[:, None])
+        patches = tl.load(x + inputs[:, None], in_x & in_rows[:, None], 0.0)
         grad = tl.load(g + outputs[None, :], in_g & in_columns[None, :], 0.0)
-        total = dot(tl.trans(patches), grad, total)
+        total = dot(patches, grad, total)
     return tl.where(in_rows[:, None] & in_columns[None, :], total, 0)  # padding may hold 0·∞
 
 

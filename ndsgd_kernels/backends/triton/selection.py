@@ -10,7 +10,7 @@ from torch import Tensor
 from ndsgd_kernels.backends.triton.launch import cdiv, launch, round_up
 from ndsgd_kernels.backends.triton.numerics import INF, binade, widen
 from ndsgd_kernels.backends.triton.packing import set_strides
-from ndsgd_kernels.backends.triton.tiles import TILES, fitted
+from ndsgd_kernels.backends.triton.tiles import fitted, for_dtype
 
 LAST_INDEX = tl.constexpr(2**31 - 1)
 
@@ -22,8 +22,8 @@ class Found(NamedTuple):
 
 
 def pool_size(k: int) -> int:
-    """Room for the k nearest so far, and for enough newcomers that ranking them is worthwhile."""
-    return round_up(2 * k, 32) + 2 * TILES["select"]["COLUMNS"]
+    """Room for the k nearest so far, as many newcomers, and a block of candidates."""
+    return round_up(2 * k, 32) + 128
 
 
 def select(
@@ -35,7 +35,7 @@ def select(
 ) -> None:
     """Fill `out`. In a self-search, x's first row is row `own_row` of the reference."""
     (sets, rows, width), k = x.shape, out.indices.shape[2]
-    tile, size = fitted("select", DEPTH=width), pool_size(k)
+    tile, size = fitted(for_dtype("select", out.distances.dtype), DEPTH=width), pool_size(k)
     pool = (
         out.distances.new_empty(sets * rows, size),
         x.new_empty(sets * rows, size, dtype=torch.int32),

@@ -12,6 +12,8 @@ from ndsgd_kernels.backends.triton.launch import power_of_two
 Tile = dict[str, int]
 
 SMALLEST_BLOCK = 16  # of a tensor-core product
+# Without a stated limit, ptxas may spill a few registers to reach the next step of occupancy.
+NO_SPILLS = {"maxnreg": 255}
 
 
 def _tile(warps: int, stages: int = 1, **blocks: int) -> Tile:
@@ -27,10 +29,10 @@ TILES: dict[str, Tile] = {
     "noise": _tile(4, BLOCKS=8),
     "row_products": _tile(4, ROWS=4, COLUMNS=1024),
     "gram.16": _tile(8, 3, ROWS=128, DEPTH=64),
-    "gram.32": _tile(4, 3, ROWS=64, DEPTH=32),
+    "gram.32": _tile(4, 3, ROWS=64, DEPTH=16) | NO_SPILLS,
     "gram.64": _tile(4, 2, ROWS=32, DEPTH=16),
-    "products.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
-    "products.32": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=32),
+    "products.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64) | NO_SPILLS,
+    "products.32": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=16) | NO_SPILLS,
     "products.64": _tile(4, 2, ROWS=32, COLUMNS=32, DEPTH=16),
     "products.depthwise": _tile(8, ROWS=16, COLUMNS=32, DEPTH=8),
     "outer.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
@@ -44,11 +46,13 @@ TILES: dict[str, Tile] = {
     "filter.narrow": _tile(4, 3, ROWS=64, COLUMNS=128, DEPTH=64),
     "filter.wide": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
     "threshold": _tile(4, ELEMENTS=2048),
-    "select": _tile(4, ROWS=4, COLUMNS=32, DEPTH=32),
+    "select.32": _tile(4, ROWS=4, COLUMNS=32, DEPTH=32) | NO_SPILLS,
+    "select.64": _tile(4, ROWS=4, COLUMNS=32, DEPTH=16) | NO_SPILLS,
     "pull": _tile(4, ROWS=16, COLUMNS=64),
 }
 if triton.knobs.runtime.interpret:  # its time goes by the number of programs, not by their size
-    TILES["select"] |= {"ROWS": 64, "COLUMNS": 64}
+    TILES["select.32"] |= {"ROWS": 64, "COLUMNS": 64}
+    TILES["select.64"] |= {"ROWS": 64, "COLUMNS": 64}
     TILES["filter.narrow"] |= {"ROWS": 128}
     TILES["pull"] |= {"ROWS": 128}
     TILES["threshold"] |= {"ELEMENTS": 1 << 15}

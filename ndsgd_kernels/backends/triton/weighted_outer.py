@@ -91,23 +91,23 @@ def _weighted_outer(
         if BY_SAMPLE:
             blocks = (layer.positions + DEPTH - 1) // DEPTH
             sample = tl.cast(step // blocks, tl.int64)
-            position = (step % blocks * DEPTH + tl.arange(0, DEPTH)).to(tl.int64)[:, None]
+            position = (step % blocks * DEPTH + tl.arange(0, DEPTH)).to(tl.int64)
             inside = position < layer.positions
         else:
             first = tl.cast(step, tl.int64) * DEPTH
-            ahead = ((first % layer.positions).to(tl.int32) + tl.arange(0, DEPTH))[:, None]
+            ahead = (first % layer.positions).to(tl.int32) + tl.arange(0, DEPTH)
             sample = first // layer.positions + ahead // layer.positions
             position = (ahead % layer.positions).to(tl.int64)
             inside = sample < batch
         x = layer.x + sample * layer.x_sample_stride + position * layer.x_position_stride
         g = layer.g + sample * layer.g_sample_stride + position * layer.g_position_stride
-        left = tl.load(x + rows[None, :], inside & in_rows[None, :], 0.0)
-        right = tl.load(g + columns[None, :], inside & in_columns[None, :], 0.0)
+        left = tl.load(x[None, :] + rows[:, None], inside[None, :] & in_rows[:, None], 0.0)
+        right = tl.load(g[:, None] + columns[None, :], inside[:, None] & in_columns[None, :], 0.0)
         weight = tl.load(weights + sample, sample < batch, 0.0).to(total.dtype)
         if BY_SAMPLE:
-            total += weight * dot(tl.trans(left), right, tl.zeros_like(total))
+            total += weight * dot(left, right, tl.zeros_like(total))
         else:
-            total = dot(tl.trans(widen(left) * weight), widen(right), total)
+            total = dot(widen(left) * weight[None, :], widen(right), total)
     place = (split.to(tl.int64) * layer.inputs + rows[:, None]) * layer.outputs + columns[None, :]
     result = narrow(total, out.dtype.element_ty)
     tl.store(out + place, result, in_rows[:, None] & in_columns[None, :])
