@@ -101,6 +101,8 @@ WORKLOADS = {
     "conv-gram": (partial(conv, "squares"), 64, 512, 512, 7, BF16),
     "conv-grads-bf16": (partial(conv, "sample_grads"), 64, 128, 128, 28, BF16),
     "conv-grads-f32": (partial(conv, "sample_grads"), 64, 64, 64, 32, F32),
+    "conv-196": (partial(conv, "sample_grads"), 64, 196, 196, 8, F32),
+    "conv-odd": (partial(conv, "sample_grads"), 64, 75, 75, 15, F32),
     "conv-stem": (partial(conv, "sample_grads", kernel=7, stride=2), 64, 3, 64, 224, BF16),
     "conv-depthwise": (partial(conv, "sample_grads", groups=192), 64, 192, 192, 28, BF16),
     "conv-3d": (partial(conv, "squares", axes=3), 8, 32, 32, 16, F32),

@@ -6,7 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ndsgd_kernels.backends.triton.launch import cdiv, launch, round_up
-from ndsgd_kernels.backends.triton.layer import Layer, Window, gradient_rows, patch_rows
+from ndsgd_kernels.backends.triton.layer import (
+    Layer,
+    Window,
+    gradient_rows,
+    patch_rows,
+    vector_width,
+    vectorised,
+)
 from ndsgd_kernels.backends.triton.numerics import INF, accumulator, binade, dot
 from ndsgd_kernels.backends.triton.tiles import Tile, fitted, for_dtype
 
@@ -37,13 +44,21 @@ def gram_tiles(layer: Layer, window: Window) -> Tensor:
     """Float64 [B, tiles, FIELDS], for `gram_verdict`."""
     (tile, tiles), batch, device = _plan(layer), layer.x.shape[0], layer.x.device
     out = torch.empty(batch, tiles, FIELDS.value, dtype=torch.float64, device=device)
-    launch(_gram, batch * tiles, device, layer, out, tiles, window, **tile)
+    launch(_gram, batch * tiles, device, layer, out, tiles, window, vector_width(layer), **tile)
     return out
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def _gram(layer, out, tiles, WINDOW: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr):
-    program = tl.program_id(0)
+def _gram(
+    layer,
+    out,
+    tiles,
+    WINDOW: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    program, layer = tl.program_id(0), vectorised(layer, VECTOR)
     sample = (program // tiles).to(tl.int64)
     group, pair = program % tiles % layer.groups, program % tiles // layer.groups
     # Walking the wrapped diagonals in turn meets each unordered pair of blocks once.

@@ -62,6 +62,36 @@ def convolution(
     return linear(x, g, groups, math.prod(kernel_size), *sizes), window
 
 
+def vector_width(layer: Layer) -> int:
+    """The channels that one load may take: 16 bytes' worth at most."""
+    strides = (
+        layer.x_sample_stride,
+        layer.x_position_stride,
+        layer.g_sample_stride,
+        layer.g_position_stride,
+    )
+    return math.gcd(16 // layer.x.itemsize, layer.inputs, layer.outputs, *strides)
+
+
+@triton.jit
+def vectorised(layer, VECTOR: tl.constexpr):
+    """The same layer, seen to divide by its `vector_width`. Triton notices only multiples of 16."""
+    return Layer(
+        layer.x,
+        layer.g,
+        layer.x_sample_stride // VECTOR * VECTOR,
+        layer.x_position_stride // VECTOR * VECTOR,
+        layer.g_sample_stride // VECTOR * VECTOR,
+        layer.g_position_stride // VECTOR * VECTOR,
+        layer.positions,
+        layer.groups,
+        layer.inputs // VECTOR * VECTOR,
+        layer.outputs // VECTOR * VECTOR,
+        layer.taps,
+        layer.sizes,
+    )
+
+
 @triton.jit
 def patch_rows(layer, sample, position, tap, WINDOW: tl.constexpr):
     """Pointers to the rows of x that `position` sees through `tap`, and which of them exist.

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from ndsgd_kernels.backends.triton.gram import FIELDS, gram_cost, gram_tiles, gram_verdict
 from ndsgd_kernels.backends.triton.launch import cdiv, launch, round_up, splits_to_fill
-from ndsgd_kernels.backends.triton.layer import Layer, Window, gradient_rows, patch_rows
+from ndsgd_kernels.backends.triton.layer import (
+    Layer,
+    Window,
+    gradient_rows,
+    patch_rows,
+    vector_width,
+    vectorised,
+)
 from ndsgd_kernels.backends.triton.numerics import accumulator, dot, tile_squares, widen
 from ndsgd_kernels.backends.triton.sample_squares import sample_squares
 from ndsgd_kernels.backends.triton.tiles import TILES, Tile, fitted, for_dtype
@@ -59,7 +66,10 @@ def _plan(layer: Layer) -> Plan:
     if depthwise:
         tile, columns, groups = TILES["products.depthwise"], groups * columns, 1
     else:
-        tile = fitted(for_dtype("products", layer.x.dtype), ROWS=rows, COLUMNS=columns)
+        name = for_dtype("products", layer.x.dtype)
+        if layer.taps > 1 and vector_width(layer) < 4 and layer.x.itemsize < 8:
+            name = "products.unaligned"  # each element has an address of its own to hold
+        tile = fitted(name, ROWS=rows, COLUMNS=columns)
     return Plan(tile, depthwise, groups * cdiv(rows, tile["ROWS"]) * cdiv(columns, tile["COLUMNS"]))
 
 
@@ -97,7 +107,7 @@ def _launch(
 ) -> None:
     span = round_up(cdiv(layer.positions, splits), plan.tile["DEPTH"])
     counts = 0 if gram is None else gram.shape[1], plan.tiles, lanes, splits, span
-    arguments = layer, grads, squares, gram, *counts, window, plan.depthwise
+    arguments = layer, grads, squares, gram, *counts, window, vector_width(layer), plan.depthwise
     launch(_products, layer.x.shape[0] * splits * lanes, layer.x.device, *arguments, **plan.tile)
 
 
@@ -113,13 +123,14 @@ def _products(
     splits,
     span,
     WINDOW: tl.constexpr,
+    VECTOR: tl.constexpr,
     DEPTHWISE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
     """A program takes every `lanes`-th tile of one sample, over one span of its positions."""
-    program = tl.program_id(0)
+    program, layer = tl.program_id(0), vectorised(layer, VECTOR)
     lane, part = program % lanes, program // lanes
     sample, begin = (part // splits).to(tl.int64), part % splits * span
     end = tl.minimum(begin + span, layer.positions)

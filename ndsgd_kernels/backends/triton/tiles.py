@@ -34,7 +34,8 @@ TILES: dict[str, Tile] = {
     "products.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64) | NO_SPILLS,
     "products.32": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=16) | NO_SPILLS,
     "products.64": _tile(4, 2, ROWS=32, COLUMNS=32, DEPTH=16),
-    "products.depthwise": _tile(8, ROWS=16, COLUMNS=32, DEPTH=8),
+    "products.unaligned": _tile(8, 2, ROWS=64, COLUMNS=64, DEPTH=16) | NO_SPILLS,
+    "products.depthwise": _tile(8, ROWS=16, COLUMNS=32, DEPTH=8) | NO_SPILLS,
     "outer.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
     "outer.32": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=32),
     "outer.64": _tile(4, 2, ROWS=32, COLUMNS=32, DEPTH=16),
@@ -47,7 +48,7 @@ TILES: dict[str, Tile] = {
     "filter.wide": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
     "threshold": _tile(4, ELEMENTS=2048),
     "select.32": _tile(4, ROWS=4, COLUMNS=32, DEPTH=32) | NO_SPILLS,
-    "select.64": _tile(4, ROWS=4, COLUMNS=32, DEPTH=16) | NO_SPILLS,
+    "select.64": _tile(8, ROWS=4, COLUMNS=32, DEPTH=16) | NO_SPILLS,
     "pull": _tile(4, ROWS=16, COLUMNS=64),
 }
 if triton.knobs.runtime.interpret:  # its time goes by the number of programs, not by their size

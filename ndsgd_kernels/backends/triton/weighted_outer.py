@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ndsgd_kernels.backends.triton.launch import cdiv, launch, splits_to_fill
-from ndsgd_kernels.backends.triton.layer import linear
+from ndsgd_kernels.backends.triton.layer import linear, vector_width, vectorised
 from ndsgd_kernels.backends.triton.numerics import accumulator, dot, narrow, widen
 from ndsgd_kernels.backends.triton.tiles import TILES, fitted, for_dtype
 from python_fallback import precision
@@ -38,7 +38,8 @@ def weighted_outer(a: Tensor, g: Tensor, weights: Tensor) -> Tensor:
     most = splits_to_fill(a.device, tiles, 1 << 16, per_processor=2)
     splits = max(1, min(most, steps // LEAST_STEPS))
     out = a.new_empty(splits, m, n, dtype=precision.accumulator(a.dtype) if most > 1 else a.dtype)
-    arguments = linear(a, g), weights, out, batch, steps, splits, by_sample
+    layer = linear(a, g)
+    arguments = layer, weights, out, batch, steps, splits, vector_width(layer), by_sample
     launch(_weighted_outer, splits * tiles, a.device, *arguments, **tile)
     return (out.sum(0) if splits > 1 else out.squeeze_(0)).to(a.dtype)
 
@@ -75,12 +76,13 @@ def _weighted_outer(
     batch,
     steps,
     splits,
+    VECTOR: tl.constexpr,
     BY_SAMPLE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    program = tl.program_id(0)
+    program, layer = tl.program_id(0), vectorised(layer, VECTOR)
     down, across = (layer.inputs + ROWS - 1) // ROWS, (layer.outputs + COLUMNS - 1) // COLUMNS
     rows = program % down * ROWS + tl.arange(0, ROWS)
     columns = program // down % across * COLUMNS + tl.arange(0, COLUMNS)
