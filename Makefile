@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench test-triton-3.6 gpu-check gpu-sweep
 
 demo: $(VENV)/.train
 	$(BIN)/ndsgd demo
@@ -19,6 +19,20 @@ lint: $(VENV)/.train $(VENV)/.lint
 
 bench: $(VENV)/.train $(VENV)/.bench
 	$(BIN)/python -m pytest bench
+
+# The oldest supported Triton, kept beside the environment's own.
+test-triton-3.6: $(VENV)/.train $(VENV)/.test $(VENV)/triton-3.6
+	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m pytest -n auto --maxprocesses 8 -k "triton or backends"
+
+$(VENV)/triton-3.6: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ "triton==3.6.*"
+
+# These two use $(PYTHON) as it is, so they need no network.
+gpu-check:
+	$(PYTHON) -m bench.gpu.check
+
+gpu-sweep:
+	$(PYTHON) -m bench.gpu.sweep $(TILES)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

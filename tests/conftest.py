@@ -4,7 +4,6 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import ndsgd_kernels as nk
 from ndsgd_kernels.backends import cpu
@@ -14,15 +13,18 @@ if not torch.cuda.is_available():
     if importlib.util.find_spec("triton"):
         importlib.import_module("tests.backends.interpreter").install()
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=20,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # `make gpu-check` cannot install it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=20,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Calls of the Triton launchers at the sizes of real models. Between them they use every tile.
 
-The compile check runs them on meta tensors, and the tile sweep times them on a GPU.
+The compile check runs them on meta tensors. On a GPU, the tile sweep times them, and the tests
+repeat them and compare them with the reference.
 """
 
 import importlib
@@ -9,75 +10,83 @@ from unittest import mock
 
 import torch
 
+from ndsgd_kernels.backends import PACKAGES
 from ndsgd_kernels.backends.triton.tiles import TILES
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
-def launcher(op, function=None):
-    module = importlib.import_module(f"ndsgd_kernels.backends.triton.{op}")
-    return getattr(module, function or op)
+class Call:
+    def __init__(self, function, *arguments):
+        self.function, self.arguments = function, arguments
+
+    def __call__(self, backend="triton"):
+        module = f"{PACKAGES[backend]}.{self.function.removesuffix('_backward')}"
+        return getattr(importlib.import_module(module), self.function)(*self.arguments)
 
 
 def clip(batch, widths, dtype):
     grads = [torch.randn(batch, width, dtype=dtype) for width in widths]
-    return partial(launcher("clip_accumulate"), grads, 1.0, 0.1, torch.arange(2))
+    return Call("clip_accumulate", grads, 1.0, 0.1, torch.arange(2))
 
 
-def clip_stored(batch, widths):
-    grads, weights = [torch.randn(batch, width) for width in widths], torch.rand(batch)
-    return lambda: (launcher("sample_squares")(grads), launcher("weighted_sum")(grads, weights))
+def squares(batch, widths):
+    return Call("sample_squares", [torch.randn(batch, width) for width in widths])
+
+
+def sums(batch, widths):
+    return Call("weighted_sum", [torch.randn(batch, width) for width in widths], torch.rand(batch))
 
 
 def noise(widths, dtype):
     tensors, ones = [torch.randn(width, dtype=dtype) for width in widths], [1.0] * len(widths)
-    return partial(launcher("add_noise"), tensors, ones, ones, list(widths), torch.arange(2))
+    return Call("add_noise", tensors, ones, ones, list(widths), torch.arange(2))
 
 
 def linear(batch, positions, m, n, dtype):
     a, g = (torch.randn(batch, positions, width, dtype=dtype) for width in (m, n))
-    return partial(launcher("outer_squares"), a, g)
+    return Call("outer_squares", a, g)
 
 
 def outer(batch, positions, m, n, dtype):
     a, g = (torch.randn(batch, positions, width, dtype=dtype) for width in (m, n))
-    return partial(launcher("weighted_outer"), a, g, torch.rand(batch))
+    return Call("weighted_outer", a, g, torch.rand(batch))
 
 
 def conv(op, batch, inputs, outputs, size, dtype, kernel=3, stride=1, groups=1, axes=2):
     x = torch.randn(batch, *[size] * axes, inputs, dtype=dtype).movedim(-1, 1)
     g = torch.randn(batch, *[size // stride] * axes, outputs, dtype=dtype).movedim(-1, 1)
     settings = ([value] * axes for value in (kernel, stride, kernel // 2, 1))
-    return partial(launcher(f"conv_{op}"), x, g, *settings, groups)
+    return Call(f"conv_{op}", x, g, *settings, groups)
 
 
 def layer_norm(batch, positions, channels, dtype):
     x, g = torch.randn(2, batch, positions, channels, dtype=dtype)
-    return partial(launcher("affine_sample_grads"), x, g, *torch.rand(2, batch, positions, 1))
+    return Call("affine_sample_grads", x, g, *torch.rand(2, batch, positions, 1))
 
 
 def group_norm(batch, positions, channels, dtype):
     x, g = torch.randn(2, batch, channels, positions, dtype=dtype).mT
-    return partial(launcher("affine_sample_grads"), x, g, *torch.rand(2, batch, 1, channels))
+    return Call("affine_sample_grads", x, g, *torch.rand(2, batch, 1, channels))
 
 
 def embedding(batch, positions, width, dtype):
     ids = torch.randint(5000, (batch, positions))
     g = torch.randn(batch, positions, width, dtype=dtype)
-    return partial(launcher("embedding_squares"), ids, g, -1)
+    return Call("embedding_squares", ids, g, -1)
 
 
 def search(op, rows, width, k, dtype, references=None, sets=1):
     x = torch.randn(sets, rows, width, dtype=dtype)
     reference = references and torch.randn(sets, references, width, dtype=dtype)
-    return partial(launcher(op), x, reference, k)
+    return Call(op, x, reference, k)
 
 
 def search_backward(op, rows, width, k, dtype):
     x = torch.randn(1, rows, width, dtype=dtype)
-    saved = torch.rand(1, rows, k), torch.randint(rows, (1, rows, k))
+    saved = 1 + torch.rand(1, rows, k), torch.randint(rows, (1, rows, k))
     saved = (torch.rand(1, rows), *saved) if op == "lid" else saved
-    return partial(launcher(op, f"{op}_backward"), torch.rand_like(saved[0]), x, None, *saved)
+    return Call(f"{op}_backward", torch.rand_like(saved[0]), x, None, *saved, False)
 
 
 # name: (builder, the batch size or number of queries, its other arguments)
@@ -85,7 +94,8 @@ WORKLOADS = {
     "clip-wide": (clip, 32, [4_000_000], F32),
     "clip-narrow-odd": (clip, 128, [1001], BF16),
     "clip-f64": (clip, 32, [600_000], F64),
-    "clip-list": (clip_stored, 64, [768] * 40),
+    "list-squares": (squares, 64, [768] * 40),
+    "list-sums": (sums, 64, [768] * 40),
     "noise": (lambda count, dtype: noise([768 * 3072] * count, dtype), 24, F32),
     "linear-rows": (linear, 128, 1, 784, 1024, F32),
     "linear-gram-bf16": (linear, 64, 197, 768, 3072, BF16),

@@ -31,11 +31,18 @@ def moved(tensor, device):
 
 
 def matches_reference(device, op, *args, tolerance=None):
-    """Run `op` here and on the reference. Errors count against each result's largest entry."""
+    """Run `op` here here and on the reference."""
     got = op(*tree_map_only(torch.Tensor, lambda tensor: moved(tensor, device), args))
     with nk.backend("reference"):
         expected = op(*args)
+    assert_agree(got, expected, tolerance)
+
+
+def assert_agree(got, expected, tolerance=None):
+    """Errors count against each result's largest entry."""
     for ours, truth in zip(tree_leaves(got), tree_leaves(expected), strict=True):
         share = tolerance or TOLERANCE.get(truth.dtype, 0)
         scale = truth.nan_to_num(0, 0, 0).abs().max().item() if truth.numel() else 0
-        torch.testing.assert_close(ours.cpu(), truth, rtol=0, atol=share * scale, equal_nan=True)
+        torch.testing.assert_close(
+            ours.to(truth.device), truth, rtol=0, atol=share * scale, equal_nan=True
+        )

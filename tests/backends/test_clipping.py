@@ -34,7 +34,7 @@ def test_wide_tiles_and_norms_of_many_pieces(gpu, monkeypatch):
 
     monkeypatch.setattr(weighted_sum, "WIDE", 1)
     monkeypatch.setitem(tiles.TILES["norms"], "COLUMNS", 2)
-    grads = [torch.randn(6, 20_001)]
+    grads = [torch.randn(6, 70_001)]
     matches_reference(gpu, clip, grads, torch.tensor([1, 2]))
     matches_reference(gpu, nk.per_sample_norms, grads)
     matches_reference(gpu, sample_squares, grads, tolerance=1e-6)

@@ -16,7 +16,7 @@ MMA = {80: "mma", 86: "mma", 90: "wgmma"}
 FLOAT64_MMA = {80: "mma", 86: None, 90: "mma"}
 ON_TENSOR_CORES = ("_gram", "_products", "_weighted_outer", "_group_minima", "_collect")
 # Loads that cannot be vectors, or whose kernel reads next to nothing.
-UNALIGNED_WORKLOADS = ("clip-narrow-odd", "conv-odd", "knn-few-queries")
+UNALIGNED_WORKLOADS = ("clip-narrow-odd", "conv-odd", "conv-stem", "knn-few-queries")
 SCALAR_KERNELS = ("_add_noise", "_combine_norms")
 
 

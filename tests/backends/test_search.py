@@ -1,12 +1,11 @@
 """The filter's error bound, and the paths that only the Triton search has."""
 
-import math
-
 import pytest
 import torch
 
 import ndsgd_kernels as nk
 from tests.backends.compare import matches_reference
+from tests.point_sets import POINT_SETS
 
 pytest.importorskip("triton")
 from ndsgd_kernels.backends.triton import candidates, packing, search
@@ -24,28 +23,6 @@ def shell(width):
     return rows + 5 * (torch.arange(ROWS) < 100)[:, None]
 
 
-def spoiled(rows, value):
-    rows[::50, 1] = value
-    return rows
-
-
-HOSTILE = {
-    "gaussian": lambda: torch.randn(ROWS, 70),
-    "line": lambda: torch.rand(ROWS, 1).sort(0).values,
-    "offset": lambda: torch.randn(ROWS, 5) + 512_695,
-    "clusters": lambda: torch.randn(ROWS, 8) + 1e3 * torch.randint(3, (ROWS, 1)),
-    "shell": lambda: shell(20),
-    "lattice": lambda: torch.randint(3, (ROWS, 6)).float(),
-    "all-equal": lambda: torch.ones(ROWS, 3),
-    "mixed-scales": lambda: torch.randn(ROWS, 9) * 10 ** (60 * torch.rand(ROWS, 1) - 30),
-    "tiny": lambda: torch.randn(ROWS, 4) * 1e-30,
-    "huge-rows": lambda: spoiled(torch.randn(ROWS, 4), 3e38),
-    "nan-rows": lambda: spoiled(torch.randn(ROWS, 4), math.nan),
-    "float16": lambda: spoiled((torch.randn(ROWS, 17) * 1e4).half(), math.inf),
-    "float64": lambda: spoiled(torch.randn(ROWS, 4, dtype=torch.float64), 1e200),
-}
-
-
 def listed(x, k):
     """Each query's count, and whether it lists each row: [N] and [N, N]."""
     packed = packing.pack(x[None], packing.centre_of(x[None]))
@@ -55,9 +32,9 @@ def listed(x, k):
     return counts, (lists[:, :, None] == torch.arange(len(x))).any(1)
 
 
-@pytest.mark.parametrize("kind", HOSTILE)
+@pytest.mark.parametrize("kind", [*POINT_SETS, "shell"])
 def test_the_filtered_search_is_exact(gpu, kind):
-    x = HOSTILE[kind]()
+    x = shell(20) if kind == "shell" else POINT_SETS[kind](ROWS, 9)
     distances, indices = nk.knn(x[:70].to(gpu), 7, x.to(gpu))
     with nk.backend("reference"):
         expected, expected_indices = nk.knn(x[:70], 7, x)

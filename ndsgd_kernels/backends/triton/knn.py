@@ -14,8 +14,13 @@ def knn(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
 
 
 def knn_backward(
-    grad: Tensor, x: Tensor, reference: Tensor | None, distances: Tensor, indices: Tensor
+    grad: Tensor,
+    x: Tensor,
+    reference: Tensor | None,
+    distances: Tensor,
+    indices: Tensor,
+    to_reference: bool,
 ) -> tuple[Tensor, Tensor]:
     if torch.are_deterministic_algorithms_enabled():  # the kernel adds with atomics
-        return formula.knn_backward(grad, x, reference, distances, indices)
-    return pull(grad, x, reference, None, distances, indices)
+        return formula.knn_backward(grad, x, reference, distances, indices, to_reference)
+    return pull(grad, x, reference, None, distances, indices, to_reference)

@@ -21,7 +21,8 @@ def lid_backward(
     estimates: Tensor,
     distances: Tensor,
     indices: Tensor,
+    to_reference: bool,
 ) -> tuple[Tensor, Tensor]:
     if torch.are_deterministic_algorithms_enabled():  # the kernel adds with atomics
-        return formula.lid_backward(grad, x, reference, estimates, distances, indices)
-    return pull(grad, x, reference, estimates, distances, indices)
+        return formula.lid_backward(grad, x, reference, estimates, distances, indices, to_reference)
+    return pull(grad, x, reference, estimates, distances, indices, to_reference)

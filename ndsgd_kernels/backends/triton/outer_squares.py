@@ -1,4 +1,3 @@
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,6 +7,7 @@ from ndsgd_kernels.backends.triton.layer import linear
 from ndsgd_kernels.backends.triton.numerics import row_squares, widen
 from ndsgd_kernels.backends.triton.products import layer_squares
 from ndsgd_kernels.backends.triton.tiles import TILES
+from python_fallback.results import empty_squares
 
 
 def outer_squares(a: Tensor, g: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def outer_squares(a: Tensor, g: Tensor) -> Tensor:
     if layer.positions != 1:
         return layer_squares(layer, ())
     batch, tile = a.shape[0], TILES["row_products"]
-    out = a.new_empty(batch, dtype=torch.float64)
+    out = empty_squares(a)
     launch(_row_products, cdiv(batch, tile["ROWS"]), a.device, layer, out, batch, **tile)
     return out
 

@@ -1,6 +1,5 @@
 """The backward pass of `knn` and `lid`: each pair pulls its two rows along their difference."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,18 +17,21 @@ def pull(
     estimates: Tensor | None,
     distances: Tensor,
     indices: Tensor,
+    to_reference: bool,
 ) -> tuple[Tensor, Tensor]:
     """`grad` is for the estimates if they are given, and for the distances if not."""
     (sets, rows, width), y = x.shape, x if reference is None else reference
-    to_y = torch.zeros(y.shape, dtype=grad.dtype, device=x.device)
-    to_x = to_y if reference is None else to_y.new_zeros(x.shape)
+    to_x = grad.new_zeros(x.shape)
+    to_y = to_x if reference is None else grad.new_zeros(y.shape) if to_reference else None
     tile = fitted("pull", COLUMNS=width)
     saved = [t if t is None else t.contiguous() for t in (grad, estimates, distances, indices)]
     points = x, set_strides(x), y, set_strides(y), to_x, to_y
     sizes = sets * rows, rows, y.shape[1], width, indices.shape[2]
     programs = cdiv(sets * rows, tile["ROWS"]) * cdiv(width, tile["COLUMNS"])
     launch(_pull, programs, x.device, *saved, *points, *sizes, **tile)
-    return to_x.to(x.dtype), x.new_empty(0) if reference is None else to_y.to(x.dtype)
+    return to_x.to(x.dtype), x.new_empty(0) if reference is None or to_y is None else to_y.to(
+        x.dtype
+    )
 
 
 @triton.jit(do_not_specialize=["queries", "rows", "references", "k"])
@@ -82,6 +84,7 @@ def _pull(
         other = widen(tl.load(y + index * y_strides[1], inside, 0.0))
         step = tl.where(counts, (own - other) / distance * force, 0)
         total += step
-        place = (which * references + index) * width + columns
-        tl.atomic_add(to_y + place, -step, inside, sem="relaxed")
+        if to_y is not None:
+            place = (which * references + index) * width + columns
+            tl.atomic_add(to_y + place, -step, inside, sem="relaxed")
     tl.atomic_add(to_x + query * width + columns, total, live & (columns < width), sem="relaxed")

@@ -55,6 +55,10 @@ if triton.knobs.runtime.interpret:  # its time goes by the number of programs, n
     TILES["select.32"] |= {"ROWS": 64, "COLUMNS": 64}
     TILES["select.64"] |= {"ROWS": 64, "COLUMNS": 64}
     TILES["filter.narrow"] |= {"ROWS": 128}
+    TILES["squares.wide"] |= {"ROWS": 2, "COLUMNS": 1 << 15}
+    TILES["sum.wide"] |= {"COLUMNS": 1 << 15}
+    TILES["sum.narrow"] |= {"ROWS": 16, "COLUMNS": 2048}
+    TILES["noise"] |= {"BLOCKS": 64}
     TILES["pull"] |= {"ROWS": 128}
     TILES["threshold"] |= {"ELEMENTS": 1 << 15}
 

@@ -10,6 +10,7 @@ from ndsgd_kernels.backends.triton.philox import gaussian_at
 from ndsgd_kernels.backends.triton.samples import matrices
 from ndsgd_kernels.backends.triton.table import DTYPES, as_pointer, find_row, swap_index, tables
 from ndsgd_kernels.backends.triton.tiles import TILES
+from python_fallback.results import empty_sums
 
 WIDE = 1 << 19  # columns from which the wide tile has enough programs to fill a GPU
 TINY = tl.constexpr(2.0**-64)
@@ -19,7 +20,7 @@ def weighted_sum(
     grads: list[Tensor], weights: Tensor, std: float = 0.0, state: Tensor | None = None
 ) -> list[Tensor]:
     """With `state`, the sums also get std·z, with z counted through them in their order."""
-    sums = [grad.new_empty(grad.shape[1:]) for grad in grads]
+    sums = empty_sums(grads)
     offsets = [0, *itertools.accumulate(total.numel() for total in sums)]
     arguments = (
         weights.contiguous(),

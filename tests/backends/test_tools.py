@@ -1,0 +1,94 @@
+"""The tools that stand in for a GPU, and those that will run on one."""
+
+import sys
+
+import pytest
+import torch
+
+from bench.gpu.check import GRACE, Stage, check, stages
+
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+
+from bench.gpu import sweep, workloads  # noqa: E402
+
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the interpreter")
+
+
+def python(name, deadline, code):
+    return Stage(name, deadline, [sys.executable, "-c", code], {"WORD": "hello"})
+
+
+def test_the_check_goes_on_past_failures_and_reports_them_all(tmp_path):
+    plan = [
+        python("hangs", 0, "import time; time.sleep(60)"),
+        python("fails", 60, "raise SystemExit('broken')"),
+        Stage("absent", 60, ["no-such-program"], {}),
+        python("works", 60, "import os; print(os.environ['WORD'])"),
+    ]
+    assert not check("Title", plan, tmp_path / "report.md")
+    report = (tmp_path / "report.md").read_text()
+    for expected in ("hangs | out of time", "fails | failed", "broken", "program is missing"):
+        assert expected in report
+    assert "## works: passed\n\n````\nhello" in report
+    assert check("Title", plan[-1:], tmp_path / "report.md")
+
+
+def test_the_check_ends_within_eight_minutes():
+    assert max(stage.deadline for stage in stages()) + GRACE < 8 * 60
+
+
+def test_the_sweep_ranks_neighbours_and_restores_the_tile(gpu):
+    call, tile = workloads.linear(2, 1, 30, 40, torch.float32), workloads.TILES["row_products"]
+    call.arguments = [tensor.to(gpu) for tensor in call.arguments]
+    usual = dict(tile)
+
+    def measure(call):
+        call()
+        if tile["num_warps"] > usual["num_warps"]:
+            raise triton.OutOfResources(2, 1, "threads")
+        return 1 / tile["ROWS"]
+
+    assert workloads.tiles_used(call) == {"row_products"}
+    speeds, failures = sweep.sweep("row_products", [call], measure)
+    assert speeds[0] == (pytest.approx(2), {"ROWS": 2 * usual["ROWS"]})
+    assert failures == [({"num_warps": 2 * usual["num_warps"]}, "OutOfResources")]
+    assert tile == usual
+
+
+@triton.jit
+def _reverse(x, BARRIER: tl.constexpr, SHIFT: tl.constexpr):
+    lane = tl.arange(0, 4)
+    tl.store(x + lane + SHIFT, lane)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(x + 4 + lane, tl.load(x + 3 - lane))
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("programs", "barrier", "shift", "fault"),
+    [(1, True, 5, "out of bounds"), (1, False, 0, "threads race"), (2, True, 0, "programs race")],
+)
+def test_the_sanitizer_finds_planted_faults(gpu, programs, barrier, shift, fault):
+    x = torch.zeros(8, dtype=torch.int32)
+    _reverse[1,](x, True, 0)
+    with pytest.raises((AssertionError, triton.TritonError), match=fault):
+        _reverse[programs,](x, barrier, shift)
+
+
+@triton.jit
+def _square(x, PRECISION: tl.constexpr):
+    x += tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    matrix = tl.load(x)
+    tl.store(x, tl.dot(matrix, matrix, input_precision=PRECISION))
+
+
+@pytest.mark.parametrize(
+    ("precision", "least", "most"), [("tf32", 1e-4, 3e-3), ("tf32x3", 0, 2e-6)]
+)
+def test_products_round_their_operands_as_tensor_cores_do(gpu, precision, least, most):
+    x = torch.rand(16, 16, device=gpu)
+    exact = x.double() @ x.double()
+    _square[1,](x, precision)
+    assert least <= (x / exact - 1).abs().max() < most
