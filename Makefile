@@ -22,7 +22,7 @@ bench: $(VENV)/.train $(VENV)/.bench
 
 # The oldest supported Triton, kept beside the environment's own.
 test-triton-3.6: $(VENV)/.train $(VENV)/.test $(VENV)/triton-3.6
-	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m pytest -n auto --maxprocesses 8 -k "triton or backends"
+	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m pytest -n auto --maxprocesses 8 -k "triton or gpu"
 
 $(VENV)/triton-3.6: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ "triton==3.6.*"

@@ -11,7 +11,7 @@ from ndsgd_kernels.backends import cpu
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton"):
-        importlib.import_module("tests.backends.interpreter").install()
+        importlib.import_module("tests.backends.gpu.interpreter").install()
 
 if importlib.util.find_spec("hypothesis"):  # `make gpu-check` cannot install it
     from hypothesis import HealthCheck, settings

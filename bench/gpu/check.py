@@ -19,9 +19,9 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 GRACE = 5  # seconds for an interrupted stage to print what it has
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
-REAL_SIZES = "tests/backends/test_on_gpu.py"
+REAL_SIZES = "tests/backends/gpu/test_on_gpu.py"
 SMALL_CASES = [
-    f"tests/backends/test_{name}.py" for name in ("clipping", "search", "cuda_extension")
+    f"tests/backends/gpu/test_{name}.py" for name in ("clipping", "search", "cuda_extension")
 ]
 
 
@@ -45,7 +45,7 @@ def stages():
     one_thread = {"OMP_NUM_THREADS": "1"}
     build = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
     info = "from ndsgd_kernels.backends.info import describe; print(describe())"
-    tests = ["-k", "(triton or backends) and not compilation", f"--ignore={REAL_SIZES}"]
+    tests = ["-k", "(triton or gpu) and not compilation", f"--ignore={REAL_SIZES}"]
     yield Stage("build", 60, build, {"NDSGD_BUILD_TARGETS": "baseline,cuda"})
     yield Stage("backends", 75, [sys.executable, "-c", info], {})
     yield Stage("tests", 190, [*parallel, *tests], one_thread)

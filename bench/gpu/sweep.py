@@ -1,7 +1,7 @@
 """`make gpu-sweep [TILES="gram filter.wide"]`: times the neighbours of each tile in tiles.py.
 
 A neighbour halves or doubles one block size or the warps, or adds or drops a pipeline stage. Copy a
-winner into tiles.py, sweep again, and let tests/backends/test_compilation.py vet the result.
+winner into tiles.py, sweep again, and let tests/backends/gpu/test_compilation.py vet the result.
 """
 
 import statistics

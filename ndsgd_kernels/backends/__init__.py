@@ -42,7 +42,7 @@ def kernels(op: str, device: torch.device) -> ModuleType:
 
 def choose(op: str, device: torch.device) -> tuple[str, list[str]]:
     """The backend that runs `op` unless one is forced, and what rules out each better one."""
-    obstacles = []
+    obstacles: list[str] = []
     for name in PREFERENCES.get(device.type, ()):
         if name == "cuda" and op not in cuda.OPS:
             continue

@@ -13,7 +13,7 @@ from ndsgd_kernels.ops.outer_squares import outer_squares
 from ndsgd_kernels.ops.sample_squares import sample_squares
 from ndsgd_kernels.ops.weighted_outer import weighted_outer
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
-from tests.backends.compare import layouts, matches_reference
+from tests.backends.gpu.compare import layouts, matches_reference
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ndsgd_kernels as nk
-from tests.backends.compare import matches_reference
+from tests.backends.gpu.compare import matches_reference
 from tests.point_sets import POINT_SETS
 
 pytest.importorskip("triton")

@@ -10,7 +10,7 @@ import ndsgd_kernels as nk
 def gpu():
     """The Triton backend's device: CUDA, or the CPU with every access checked."""
     pytest.importorskip("triton")
-    from tests.backends.interpreter import sanitized
+    from tests.backends.gpu.interpreter import sanitized
 
     on_gpu = torch.cuda.is_available()
     with nk.backend("triton"), nullcontext() if on_gpu else sanitized():

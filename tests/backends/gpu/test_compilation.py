@@ -37,10 +37,10 @@ def faults(arch, workload, kernel, shared, spilled, mma, vector_loads, recompile
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_configuration_fits_the_gpu(arch):
-    command = [sys.executable, "-m", "tests.backends.compiler", str(arch)]
+    command = [sys.executable, "-m", "tests.backends.gpu.compiler", str(arch)]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+        command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
     *rows, unused = map(json.loads, result.stdout.splitlines())

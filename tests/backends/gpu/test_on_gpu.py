@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import ndsgd_kernels as nk
-from tests.backends.compare import assert_agree
-from tests.backends.steps import MODELS, clipped_step
+from tests.backends.gpu.compare import assert_agree
+from tests.backends.gpu.steps import MODELS, clipped_step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytest.importorskip("triton")

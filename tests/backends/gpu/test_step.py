@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ndsgd_kernels as nk
-from tests.backends.compare import assert_agree
-from tests.backends.steps import MODELS, clipped_step
+from tests.backends.gpu.compare import assert_agree
+from tests.backends.gpu.steps import MODELS, clipped_step
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -13,9 +13,9 @@ import torch
 from ndsgd_kernels.backends import cuda
 from ndsgd_kernels.backends.cuda.add_noise import add_noise
 from python_fallback.add_noise import add_noise as reference
-from tests.backends.compare import TOLERANCE, layouts, moved
+from tests.backends.gpu.compare import TOLERANCE, layouts, moved
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 BUILT = importlib.util.find_spec(f"{cuda.__name__}._native") is not None
 needs_build = pytest.mark.skipif(not BUILT, reason="the CUDA extension was not built")
 

@@ -1,7 +1,7 @@
 """Compiles what the real launchers launch, for a GPU that need not be there.
 
-`python -m tests.backends.compiler ARCH [WORKLOAD ...]` prints a line of JSON for each kernel, and
-then the tiles that none used. It needs a process of its own, because Triton decides at import
+`python -m tests.backends.gpu.compiler ARCH [WORKLOAD ...]` prints a line of JSON for each kernel,
+and then the tiles that none used. It needs a process of its own, because Triton decides at import
 whether it interprets.
 """
 
