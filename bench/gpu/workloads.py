@@ -54,8 +54,8 @@ def outer(batch, positions, m, n, dtype):
 
 
 def conv(op, batch, inputs, outputs, size, dtype, kernel=3, stride=1, groups=1, axes=2):
-    x = torch.randn(batch, *[size] * axes, inputs, dtype=dtype).movedim(-1, 1)
-    g = torch.randn(batch, *[size // stride] * axes, outputs, dtype=dtype).movedim(-1, 1)
+    x = torch.randn(batch, inputs, *[size] * axes, dtype=dtype)
+    g = torch.randn(batch, outputs, *[size // stride] * axes, dtype=dtype)
     settings = ([value] * axes for value in (kernel, stride, kernel // 2, 1))
     return Call(f"conv_{op}", x, g, *settings, groups)
 
@@ -111,6 +111,7 @@ WORKLOADS = {
     "conv-gram": (partial(conv, "squares"), 64, 512, 512, 7, BF16),
     "conv-grads-bf16": (partial(conv, "sample_grads"), 64, 128, 128, 28, BF16),
     "conv-grads-f32": (partial(conv, "sample_grads"), 64, 64, 64, 32, F32),
+    "conv-pointwise": (partial(conv, "sample_grads", kernel=1), 64, 64, 256, 56, BF16),
     "conv-196": (partial(conv, "sample_grads"), 64, 196, 196, 8, F32),
     "conv-odd": (partial(conv, "sample_grads"), 64, 75, 75, 15, F32),
     "conv-stem": (partial(conv, "sample_grads", kernel=7, stride=2), 64, 3, 64, 224, BF16),

@@ -3,7 +3,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ndsgd_kernels.backends.triton.launch import cdiv, launch, sample_stride, unit_stride
+from ndsgd_kernels.backends.triton.copies import channels_last
+from ndsgd_kernels.backends.triton.launch import cdiv, launch, sample_stride
 from ndsgd_kernels.backends.triton.numerics import (
     INF,
     accumulator,
@@ -16,7 +17,7 @@ from ndsgd_kernels.backends.triton.tiles import fitted
 
 
 def embedding_squares(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
-    (batch, positions, width), g = g.shape, unit_stride(g)
+    (batch, positions, width), g = g.shape, channels_last(g)
     tile = fitted("embedding", COLUMNS=width)
     across = cdiv(width, tile["COLUMNS"])
     out = g.new_empty(batch, across, dtype=torch.float64)

@@ -9,8 +9,8 @@ from ndsgd_kernels.backends.triton.launch import cdiv, launch, round_up
 from ndsgd_kernels.backends.triton.layer import (
     Layer,
     Window,
-    gradient_rows,
-    patch_rows,
+    load_gradients,
+    load_patches,
     vector_width,
     vectorised,
 )
@@ -71,15 +71,17 @@ def _gram(
     of_x = tl.zeros((ROWS, ROWS), accumulator(layer.x.dtype.element_ty))
     steps = (layer.inputs + DEPTH - 1) // DEPTH
     for step in range(layer.taps * steps):
-        channel = step % steps * DEPTH + depth
-        a, in_a = patch_rows(layer, sample, left, step // steps, WINDOW)
-        b, in_b = patch_rows(layer, sample, right, step // steps, WINDOW)
-        of_x = _add_gram(of_x, a, in_a, b, in_b, group, channel, layer.inputs)
+        tap, channel = step // steps, step % steps * DEPTH + depth
+        channel, wanted = group * layer.inputs + channel, channel < layer.inputs
+        a = load_patches(layer, sample, left, tap, channel, wanted, WINDOW)
+        b = load_patches(layer, sample, right, tap, channel, wanted, WINDOW)
+        of_x = dot(a, tl.trans(b), of_x)
     of_g = tl.zeros((ROWS, ROWS), of_x.dtype)
-    c, in_c = gradient_rows(layer, sample, left)
-    d, in_d = gradient_rows(layer, sample, right)
     for start in range(0, layer.outputs, DEPTH):
-        of_g = _add_gram(of_g, c, in_c, d, in_d, group, start + depth, layer.outputs)
+        channel, wanted = group * layer.outputs + start + depth, start + depth < layer.outputs
+        a = load_gradients(layer, sample, left, channel, wanted)
+        b = load_gradients(layer, sample, right, channel, wanted)
+        of_g = dot(a, tl.trans(b), of_g)
 
     x_unit, x_inverse = binade(tl.max(tl.max(tl.abs(of_x), 1), 0))
     g_unit, g_inverse = binade(tl.max(tl.max(tl.abs(of_g), 1), 0))
@@ -92,13 +94,6 @@ def _gram(
     tl.store(out + 1, tl.where(diagonal == 0, trace * unit, 0))
     tl.store(out + 2, x_unit)
     tl.store(out + 3, g_unit)
-
-
-@triton.jit
-def _add_gram(total, a, in_a, b, in_b, group, channel, channels):
-    left = tl.load(a + (group * channels + channel), in_a & (channel < channels), 0.0)
-    right = tl.load(b + (group * channels + channel), in_b & (channel < channels), 0.0)
-    return dot(left, tl.trans(right), total)
 
 
 @triton.jit

@@ -55,8 +55,3 @@ def power_of_two(least: int) -> int:
 def sample_stride(tensor: Tensor) -> int:
     """The stride of axis 0. In a batch of one it is arbitrary, and could cause a recompilation."""
     return tensor.stride(0) if tensor.shape[0] > 1 else tensor.numel()
-
-
-def unit_stride(tensor: Tensor) -> Tensor:
-    """The tensor, copied if its last axis is not contiguous."""
-    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()

@@ -10,9 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ndsgd_kernels.backends.triton.launch import sample_stride, unit_stride
+from ndsgd_kernels.backends.triton.copies import channels_last
+from ndsgd_kernels.backends.triton.launch import sample_stride
 
 MAX_EXTENT = 1 << 30  # a sample's positions and a weight's axes are counted in 32 bits
+# Groups with at most this many channel pairs would leave a tensor-core tile nearly empty.
+DEPTHWISE_PAIRS = 8
 
 # Kernel size, stride, padding and dilation of each spatial axis, innermost first.
 Window = tuple[tuple[int, int, int, int], ...]
@@ -25,8 +28,10 @@ class Layer(NamedTuple):
     g: Tensor
     x_sample_stride: int
     x_position_stride: int
+    x_channel_stride: int
     g_sample_stride: int
     g_position_stride: int
+    g_channel_stride: int
     positions: int
     groups: int
     inputs: int
@@ -35,13 +40,8 @@ class Layer(NamedTuple):
     sizes: tuple[int, ...]  # of x and of g along each axis of the window, in turn
 
 
-def linear(x: Tensor, g: Tensor, groups: int = 1, taps: int = 1, *sizes: int) -> Layer:
-    inputs, outputs = x.shape[2] // groups, g.shape[2] // groups
-    if max(x.shape[1], g.shape[1], x.shape[2] * taps, g.shape[2]) > MAX_EXTENT:
-        raise ValueError("on a GPU, a sample may have at most 2**30 positions and 2**30 features")
-    x, g = unit_stride(x), unit_stride(g)
-    strides = sample_stride(x), x.stride(1), sample_stride(g), g.stride(1)
-    return Layer(x, g, *strides, g.shape[1], groups, inputs, outputs, taps, sizes)
+def linear(a: Tensor, g: Tensor) -> Layer:
+    return _layer(channels_last(a), channels_last(g), 1, 1, ())
 
 
 def convolution(
@@ -53,13 +53,34 @@ def convolution(
     dilation: list[int],
     groups: int,
 ) -> tuple[Layer, Window]:
-    """Channels-first tensors are copied: shifted loads along their rows could not be vectors."""
+    """A channels-first tensor is copied unless its positions can be loaded as aligned vectors."""
     window = tuple(zip(kernel_size, stride, padding, dilation, strict=True))[::-1]
-    sizes = [size[axis] for axis in range(x.ndim - 1, 1, -1) for size in (x.shape, g.shape)]
+    sizes = tuple(size[axis] for axis in range(x.ndim - 1, 1, -1) for size in (x.shape, g.shape))
     if all(axis[:3] == (1, 1, 0) for axis in window):
-        window, sizes = (), []
+        window, sizes = (), ()
+    inputs, outputs = x.shape[1] // groups, g.shape[1] // groups
     x, g = x.flatten(2).mT, g.flatten(2).mT
-    return linear(x, g, groups, math.prod(kernel_size), *sizes), window
+    # Widths in between need `vectorised`, which suits channels-last tensors only.
+    aligned = g.shape[1] % 16 == 0 and math.gcd(inputs, outputs, 16) in (1, 16)
+    in_place = aligned and not is_depthwise(groups, inputs, outputs)
+    if not (in_place and x.stride(1) == 1 and not window):
+        x = channels_last(x)
+    if not (in_place and g.stride(1) == 1):
+        g = channels_last(g)
+    return _layer(x, g, groups, math.prod(kernel_size), sizes), window
+
+
+def is_depthwise(groups: int, inputs: int, outputs: int) -> bool:
+    return groups > 1 and inputs * outputs <= DEPTHWISE_PAIRS
+
+
+def _layer(x: Tensor, g: Tensor, groups: int, taps: int, sizes: tuple[int, ...]) -> Layer:
+    if max(x.shape[1], g.shape[1], x.shape[2] * taps, g.shape[2]) > MAX_EXTENT:
+        raise ValueError("on a GPU, a sample may have at most 2**30 positions and 2**30 features")
+    x_strides = sample_stride(x), x.stride(1), x.stride(2)
+    g_strides = sample_stride(g), g.stride(1), g.stride(2)
+    inputs, outputs = x.shape[2] // groups, g.shape[2] // groups
+    return Layer(x, g, *x_strides, *g_strides, g.shape[1], groups, inputs, outputs, taps, sizes)
 
 
 def vector_width(layer: Layer) -> int:
@@ -81,8 +102,10 @@ def vectorised(layer, VECTOR: tl.constexpr):
         layer.g,
         layer.x_sample_stride // VECTOR * VECTOR,
         layer.x_position_stride // VECTOR * VECTOR,
+        layer.x_channel_stride,
         layer.g_sample_stride // VECTOR * VECTOR,
         layer.g_position_stride // VECTOR * VECTOR,
+        layer.g_channel_stride,
         layer.positions,
         layer.groups,
         layer.inputs // VECTOR * VECTOR,
@@ -93,8 +116,8 @@ def vectorised(layer, VECTOR: tl.constexpr):
 
 
 @triton.jit
-def patch_rows(layer, sample, position, tap, WINDOW: tl.constexpr):
-    """Pointers to the rows of x that `position` sees through `tap`, and which of them exist.
+def load_patches(layer, sample, position, tap, channel, wanted, WINDOW: tl.constexpr):
+    """What `position` sees of x through `tap`, with zeros for padding. The indices broadcast.
 
     This runs in the innermost loops. Unsigned, a division is cheaper and one test bounds both ends.
     """
@@ -113,11 +136,12 @@ def patch_rows(layer, sample, position, tap, WINDOW: tl.constexpr):
             inside &= at.to(tl.uint32) < tl.cast(size, tl.uint32)
             row += at * pitch
             tap, pitch = tap // kernel, pitch * size
-    x = layer.x + sample * layer.x_sample_stride
-    return x + row.to(tl.int64) * layer.x_position_stride, inside
+    x = layer.x + sample * layer.x_sample_stride + row.to(tl.int64) * layer.x_position_stride
+    return tl.load(x + channel.to(tl.int64) * layer.x_channel_stride, inside & wanted, 0.0)
 
 
 @triton.jit
-def gradient_rows(layer, sample, position):
-    g = layer.g + sample * layer.g_sample_stride
-    return g + position.to(tl.int64) * layer.g_position_stride, position < layer.positions
+def load_gradients(layer, sample, position, channel, wanted):
+    g = layer.g + sample * layer.g_sample_stride + position.to(tl.int64) * layer.g_position_stride
+    inside = position < layer.positions
+    return tl.load(g + channel.to(tl.int64) * layer.g_channel_stride, inside & wanted, 0.0)

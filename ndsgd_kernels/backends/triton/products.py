@@ -12,8 +12,9 @@ from ndsgd_kernels.backends.triton.launch import cdiv, launch, round_up, splits_
 from ndsgd_kernels.backends.triton.layer import (
     Layer,
     Window,
-    gradient_rows,
-    patch_rows,
+    is_depthwise,
+    load_gradients,
+    load_patches,
     vector_width,
     vectorised,
 )
@@ -22,8 +23,6 @@ from ndsgd_kernels.backends.triton.sample_squares import sample_squares
 from ndsgd_kernels.backends.triton.tiles import TILES, Tile, fitted, for_dtype
 from python_fallback import precision
 
-# Groups with at most this many channel pairs would leave a tensor-core tile nearly empty.
-DEPTHWISE_PAIRS = 8
 # Positions are split as if for this batch, so that neither the kernel nor a sample's result
 # depends on the real one.
 NOMINAL_BATCH = 32
@@ -62,12 +61,12 @@ def layer_grads(layer: Layer, window: Window, grads: Tensor) -> Tensor:
 
 def _plan(layer: Layer) -> Plan:
     rows, columns, groups = layer.taps * layer.inputs, layer.outputs, layer.groups
-    depthwise = groups > 1 and layer.inputs * layer.outputs <= DEPTHWISE_PAIRS
+    depthwise = is_depthwise(groups, layer.inputs, layer.outputs)
     if depthwise:
         tile, columns, groups = TILES["products.depthwise"], groups * columns, 1
     else:
         name = for_dtype("products", layer.x.dtype)
-        if layer.taps > 1 and vector_width(layer) < 4 and layer.x.itemsize < 8:
+        if layer.taps > 1 and (layer.inputs % 4 or layer.outputs % 4) and layer.x.itemsize < 8:
             name = "products.unaligned"  # each element has an address of its own to hold
         tile = fitted(name, ROWS=rows, COLUMNS=columns)
     return Plan(tile, depthwise, groups * cdiv(rows, tile["ROWS"]) * cdiv(columns, tile["COLUMNS"]))
@@ -167,14 +166,14 @@ def _products(
 @triton.jit
 def _dense_tile(layer, sample, group, block, begin, end, WINDOW: tl.constexpr, DEPTH: tl.constexpr):
     tap, channel, in_rows, outputs, in_columns = block
-    inputs = group * layer.inputs + channel
+    patch = tap[:, None], (group * layer.inputs + channel)[:, None], in_rows[:, None]
     total = tl.zeros((tap.shape[0], outputs.shape[0]), accumulator(layer.x.dtype.element_ty))
     for start in range(begin, end, DEPTH):
         position = start + tl.arange(0, DEPTH)
-        x, in_x = patch_rows(layer, sample, position[None, :], tap[:, None], WINDOW)
-        g, in_g = gradient_rows(layer, sample, position[:, None])
-        patches = tl.load(x + inputs[:, None], in_x & in_rows[:, None], 0.0)
-        grad = tl.load(g + outputs[None, :], in_g & in_columns[None, :], 0.0)
+        patches = load_patches(layer, sample, position[None, :], *patch, WINDOW)
+        grad = load_gradients(
+            layer, sample, position[:, None], outputs[None, :], in_columns[None, :]
+        )
         total = dot(patches, grad, total)
     return tl.where(in_rows[:, None] & in_columns[None, :], total, 0)  # padding may hold 0·∞
 
@@ -183,15 +182,16 @@ def _dense_tile(layer, sample, group, block, begin, end, WINDOW: tl.constexpr, D
 def _depthwise_tile(layer, sample, block, begin, end, WINDOW: tl.constexpr, DEPTH: tl.constexpr):
     """Columns belong to different groups, so this is an elementwise product in three axes."""
     tap, channel, in_rows, outputs, in_columns = block
-    inputs = (channel[:, None] + (outputs // layer.outputs * layer.inputs)[None, :])[None, :, :]
+    inputs = channel[:, None] + (outputs // layer.outputs * layer.inputs)[None, :]
     inside = in_rows[:, None] & in_columns[None, :]
+    patch = tap[None, :, None], inputs[None, :, :], inside[None, :, :]
     shape: tl.constexpr = (DEPTH, tap.shape[0], outputs.shape[0])
     total = tl.zeros(shape, accumulator(layer.x.dtype.element_ty))
     for start in range(begin, end, DEPTH):
         position = (start + tl.arange(0, DEPTH))[:, None, None]
-        x, in_x = patch_rows(layer, sample, position, tap[None, :, None], WINDOW)
-        g, in_g = gradient_rows(layer, sample, position)
-        patches = tl.load(x + inputs, in_x & inside[None, :, :], 0.0)
-        grad = tl.load(g + outputs[None, None, :], in_g & in_columns[None, None, :], 0.0)
+        patches = load_patches(layer, sample, position, *patch, WINDOW)
+        grad = load_gradients(
+            layer, sample, position, outputs[None, None, :], in_columns[None, None, :]
+        )
         total += widen(patches) * widen(grad)
     return tl.where(inside, tl.sum(total, 0), 0)

@@ -38,8 +38,8 @@ TILES: dict[str, Tile] = {
     "products.depthwise": _tile(8, ROWS=16, COLUMNS=32, DEPTH=8) | NO_SPILLS,
     "outer.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
     "outer.32": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=32),
-    "outer.64": _tile(4, 2, ROWS=32, COLUMNS=32, DEPTH=16),
-    "scale": _tile(4, ROWS=16, COLUMNS=256),
+    "outer.64": _tile(4, 2, ROWS=32, COLUMNS=32, DEPTH=16) | NO_SPILLS,
+    "copy": _tile(4, ROWS=64, COLUMNS=64),
     "affine.channels_last": _tile(8, ROWS=128, COLUMNS=32),
     "affine.channels_first": _tile(4, ROWS=256, COLUMNS=8),
     "embedding": _tile(4, ROWS=32, COLUMNS=64),
@@ -58,6 +58,7 @@ if triton.knobs.runtime.interpret:  # its time goes by the number of programs, n
     TILES["squares.wide"] |= {"ROWS": 2, "COLUMNS": 1 << 15}
     TILES["sum.wide"] |= {"COLUMNS": 1 << 15}
     TILES["sum.narrow"] |= {"ROWS": 16, "COLUMNS": 2048}
+    TILES["copy"] |= {"ROWS": 512, "COLUMNS": 128}
     TILES["noise"] |= {"BLOCKS": 64}
     TILES["pull"] |= {"ROWS": 128}
     TILES["threshold"] |= {"ELEMENTS": 1 << 15}

@@ -3,10 +3,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ndsgd_kernels.backends.triton.copies import row_major
 from ndsgd_kernels.backends.triton.launch import cdiv, launch, splits_to_fill
 from ndsgd_kernels.backends.triton.layer import linear, vector_width, vectorised
 from ndsgd_kernels.backends.triton.numerics import accumulator, dot, narrow, widen
-from ndsgd_kernels.backends.triton.tiles import TILES, fitted, for_dtype
+from ndsgd_kernels.backends.triton.tiles import fitted, for_dtype
 from python_fallback import precision
 
 CUBLAS_WIDTH = 512  # from which the product outweighs the scaled copy that cuBLAS needs
@@ -21,9 +22,8 @@ def weighted_outer(a: Tensor, g: Tensor, weights: Tensor) -> Tensor:
     weights = weights.contiguous()
     (batch, positions, m), n = a.shape, g.shape[2]
     if a.dtype == torch.bfloat16 and min(m, n) >= CUBLAS_WIDTH:
-        a, g = (_scaled(a, weights), g) if m <= n else (a, _scaled(g, weights))
-        with torch.autocast("cuda", enabled=False):
-            return a.flatten(0, 1).T @ g.flatten(0, 1)
+        a, g = (row_major(a, weights), g) if m <= n else (a, row_major(g, weights))
+        return torch.mm(a.flatten(0, 1).T, g.flatten(0, 1), out=a.new_empty(m, n))  # no autocast
 
     # Half types reach the tensor cores as they are if a block of rows has only one weight.
     by_sample = a.itemsize == 2 and positions >= 16
@@ -42,28 +42,6 @@ def weighted_outer(a: Tensor, g: Tensor, weights: Tensor) -> Tensor:
     arguments = layer, weights, out, batch, steps, splits, vector_width(layer), by_sample
     launch(_weighted_outer, splits * tiles, a.device, *arguments, **tile)
     return (out.sum(0) if splits > 1 else out.squeeze_(0)).to(a.dtype)
-
-
-def _scaled(operand: Tensor, weights: Tensor) -> Tensor:
-    batch, positions, width = operand.shape
-    out, tile = operand.new_empty(operand.shape), TILES["scale"]
-    programs = cdiv(batch * positions, tile["ROWS"]) * cdiv(width, tile["COLUMNS"])
-    arguments = operand, operand.stride(), weights, out, batch * positions, positions, width
-    launch(_scale, programs, out.device, *arguments, **tile)
-    return out
-
-
-@triton.jit(do_not_specialize=["count", "positions"], do_not_specialize_on_alignment=["weights"])
-def _scale(
-    x, strides, weights, out, count, positions, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    program, across = tl.program_id(0), (width + COLUMNS - 1) // COLUMNS
-    rows = ((program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = ((program % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    sample, inside = rows // positions, (rows < count) & (columns < width)
-    x += sample * strides[0] + rows % positions * strides[1] + columns * strides[2]
-    scaled = widen(tl.load(x, inside)) * tl.load(weights + sample, rows < count).to(tl.float32)
-    tl.store(out + rows * width + columns, narrow(scaled, out.dtype.element_ty), inside)
 
 
 @triton.jit(

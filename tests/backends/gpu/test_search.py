@@ -5,7 +5,7 @@ import torch
 
 import ndsgd_kernels as nk
 from tests.backends.gpu.compare import matches_reference
-from tests.point_sets import POINT_SETS
+from tests.point_sets import POINT_SETS, assert_exact
 
 pytest.importorskip("triton")
 from ndsgd_kernels.backends.triton import candidates, packing, search
@@ -35,11 +35,8 @@ def listed(x, k):
 @pytest.mark.parametrize("kind", [*POINT_SETS, "shell"])
 def test_the_filtered_search_is_exact(gpu, kind):
     x = shell(20) if kind == "shell" else POINT_SETS[kind](ROWS, 9)
-    distances, indices = nk.knn(x[:70].to(gpu), 7, x.to(gpu))
-    with nk.backend("reference"):
-        expected, expected_indices = nk.knn(x[:70], 7, x)
-    torch.testing.assert_close(distances.cpu(), expected, rtol=2e-7, atol=0, equal_nan=True)
-    assert torch.equal(indices.cpu(), expected_indices)
+    found = nk.knn(x[:70].to(gpu), 7, x.to(gpu))
+    assert_exact(found, x[:70], x, same_indices=x.dtype != torch.float64)
 
 
 @pytest.mark.parametrize("width", [1, 3, 70])
