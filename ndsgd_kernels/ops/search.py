@@ -130,19 +130,22 @@ def zero_gradients(
     return x.new_zeros(x.shape), x.new_zeros(shape)
 
 
-def _sets_and_rows(x: Tensor, reference: Tensor | None) -> tuple[int, int]:
-    """Sets that share one reference are searched as a single set."""
-    sets, rows = math.prod(x.shape[:-2]), x.shape[-2]
-    return (1, sets * rows) if reference is not None and reference.ndim == 2 else (sets, rows)
+def _as_sets(tensor: Tensor, x: Tensor, reference: Tensor | None) -> Tensor:
+    """Fold the batch axes that `tensor` shares with `x` into one, as the backends expect."""
+    if x.ndim == 2:
+        return tensor.unsqueeze(0)
+    if reference is not None and reference.ndim == 2:  # sets that share a reference are one set
+        return tensor.flatten(0, x.ndim - 2).unsqueeze(0)
+    return tensor.flatten(0, x.ndim - 3)
 
 
 def run_forward(kernel: Callable[..., Any], x: Tensor, reference: Tensor | None, k: int) -> Any:
-    """Call a backend's search with exactly one batch axis, and give the results those of `x`."""
-    sets, rows = _sets_and_rows(x, reference)
-    if reference is not None:
-        reference = reference.reshape(sets, *reference.shape[-2:])
-    results = kernel(x.reshape(sets, rows, x.shape[-1]), reference, k)
-    return tuple(t.view(x.shape[:-1] + t.shape[2:]) for t in results)
+    """Call a backend's search, and give its results the batch axes of `x`."""
+    y = None if reference is None else _as_sets(reference, reference, None)
+    results = kernel(_as_sets(x, x, reference), y, k)
+    *rows, _ = x.shape
+    # In place: autograd would not let a caller modify a view that an op returned.
+    return tuple(t.resize_(*rows, k) if t.ndim == 3 else t.resize_(rows) for t in results)
 
 
 def run_backward(
@@ -153,15 +156,10 @@ def run_backward(
     saved: Sequence[Tensor],
     to_reference: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Call a backend's backward with exactly one batch axis."""
+    """Call a backend's backward, and give the gradients the shapes of the inputs."""
     if not x.numel():
         return zero_gradients(x, reference, to_reference)
-    sets, rows = _sets_and_rows(x, reference)
-    grad, queries, *saved = (
-        t.reshape(sets, rows, *t.shape[x.ndim - 1 :]) for t in (grad, x, *saved)
-    )
-    y = None if reference is None else reference.reshape(sets, *reference.shape[-2:])
+    grad, queries, *saved = (_as_sets(t, x, reference) for t in (grad, x, *saved))
+    y = None if reference is None else _as_sets(reference, reference, None)
     to_x, to_y = kernel(grad, queries, y, *saved, to_reference and y is not None)
-    if to_reference and reference is not None:
-        to_y = to_y.view(reference.shape)
-    return to_x.view(x.shape), to_y
+    return to_x.view_as(x), to_y.view_as(reference) if to_reference and y is not None else to_y

@@ -59,12 +59,17 @@ NK_INLINE uint32_t at_most(Floats a, Floats b) {
 #endif
 }
 
+NK_INLINE int count_lanes(uint32_t bits) {
+  // Baseline x86 has no popcnt, so the counts of all sets of four lanes are digits of a constant.
+  return kWidth > 4 ? __builtin_popcount(bits) : 0x4332322132212110 >> 4 * bits & 15;
+}
+
 // Writes the lanes whose bit is set next to each other, and may fill the rest of a vector.
 template <class T>
 NK_INLINE int store_chosen(T* target, Vec<T> v, uint32_t bits) {
 #if defined(__AVX512F__)
   _mm512_storeu_si512(target, _mm512_mask_compress_epi32(__m512i(v), bits, __m512i(v)));
-  return __builtin_popcount(bits);
+  return count_lanes(bits);
 #elif defined(__AVX2__)
   static constexpr auto kOrders = [] {
     std::array<uint64_t, 256> orders{};
@@ -76,7 +81,7 @@ NK_INLINE int store_chosen(T* target, Vec<T> v, uint32_t bits) {
   const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kOrders[bits]));
   const __m256i chosen = _mm256_permutevar8x32_epi32(__m256i(v), order);
   std::memcpy(target, &chosen, sizeof chosen);
-  return __builtin_popcount(bits);
+  return count_lanes(bits);
 #else
   int count = 0;
   for (int lane = 0; lane < kWidth; ++lane) {

@@ -30,8 +30,6 @@ class Refiner {
   template <class T>
   void measure(int64_t query, const int32_t* ids, int64_t count);
   template <class Real>
-  const uint32_t* order(int64_t count);
-  template <class Real>
   Real* distances() const {
     return reinterpret_cast<Real*>(+distances_);
   }
@@ -39,10 +37,10 @@ class Refiner {
   const Problem& problem_;
   std::mutex* guard_;
   int64_t room_, unchecked_work_ = 0;
-  Buffer<double> query_;
+  Buffer<double> query_, squares_;
   Buffer<char> distances_;  // of the results' type, since ties are judged after rounding
   Buffer<int32_t> ids_;
-  Buffer<uint32_t> keys_, order_, spare_;
+  Buffer<uint32_t> order_, scratch_;
 };
 
 }  // namespace nk::neighbours

@@ -20,8 +20,8 @@ void backward(const View& grad, const View& x, const std::optional<View>& refere
 
 constexpr int64_t kMostTreeFeatures = 16;
 
-void search_self(const Problem& problem, int workers);
-void search_reference(const Problem& problem, int workers);
+void sweep_self(const Problem& problem, int workers);
+void sweep_reference(const Problem& problem, int workers);
 void search_tree(const Problem& problem, int workers);
 
 }  // namespace nk::neighbours

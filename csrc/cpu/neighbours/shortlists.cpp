@@ -17,9 +17,9 @@ float kth_score(const float* scores, int64_t count, int64_t k, int64_t surplus) 
   while (low <= high) {
     const int32_t middle = low + (high - low) / 2;
     const Floats pivot = Floats(broadcast(middle));
-    Ints counts{};
-    for (int64_t i = 0; i < count; i += kWidth) counts -= load(scores + i) <= pivot;
-    const int64_t extra = sum_lanes(counts) - k;
+    int64_t extra = -k;
+    for (int64_t i = 0; i < count; i += kWidth)
+      extra += count_lanes(at_most(load(scores + i), pivot));
     if (static_cast<uint64_t>(extra) <= static_cast<uint64_t>(surplus)) return pivot[0];
     const int32_t enough = -(extra > 0);  // a mask: this would be a coin toss as a branch
     found = (middle & enough) | (found & ~enough);
@@ -59,40 +59,62 @@ void Shortlists::lower_limit(int64_t slot, float distance) {
   limits_[slot] = std::min(limits_[slot], owners_[slot].bound.highest_score(distance));
 }
 
-void Shortlists::seed(int64_t slot, const float* scores, int64_t count, int64_t first,
+void Shortlists::seed(int64_t slot, const float* scores, int64_t count, int32_t first,
                       const int32_t* ids, Refiner& refiner) {
   float* kept = scores_ + slot * pitch_;
-  int32_t* kept_ids = ids_ + slot * pitch_;
   // The k-th of the minima of disjoint groups bounds the k-th of all the scores.
   const int64_t groups = capacity_;
   float kth;
   if (count <= 3 * groups) {
     kth = kth_score(scores, count, k_, k_ / 8);
   } else {
+    const Floats none = broadcast(kInfinity);
     for (int64_t group = 0; group < groups; group += kWidth) {
-      Floats least = broadcast(kInfinity);
-      for (int64_t i = group; i < count; i += groups) least = lesser(load(scores + i), least);
-      store(kept + group, least);
+      Floats least[4] = {none, none, none, none};
+      int64_t i = group;
+      for (; i + 3 * groups < count; i += 4 * groups)
+        for (int j = 0; j < 4; ++j) least[j] = lesser(load(scores + i + j * groups), least[j]);
+      for (; i < count; i += groups) least[0] = lesser(load(scores + i), least[0]);
+      store(kept + group, lesser(lesser(least[0], least[1]), lesser(least[2], least[3])));
     }
     kth = kth_score(kept, groups, k_, k_ / 8);
   }
   lower_limit(slot, owners_[slot].bound.farthest(kth));
+  sift(slot, scores, count, first, ids, refiner);
+}
 
-  Floats limit = broadcast(limits_[slot]);
-  Ints next = lane_numbers() + static_cast<int32_t>(first);
-  int64_t size = 0;
-  for (int64_t i = 0; i < count; i += kWidth, next += kWidth) {
-    const Floats v = load(scores + i);
-    const uint32_t bits = at_most(v, limit);
-    store_chosen(kept + size, v, bits);
-    size += store_chosen(kept_ids + size, ids ? load_as<Ints>(ids + i) : next, bits);
-    if (__builtin_expect(size >= capacity_, 0)) {
-      counts_[slot] = static_cast<int32_t>(size);
-      make_room(slot, refiner);
-      size = counts_[slot], limit = broadcast(limits_[slot]);
+void Shortlists::sift(int64_t slot, const float* scores, int64_t count, int32_t first,
+                      const int32_t* ids, Refiner& refiner) {
+  float* kept = scores_ + slot * pitch_;
+  int32_t* kept_ids = ids_ + slot * pitch_;
+  const int64_t capacity = capacity_;
+  // Most pairs of vectors hold no candidate. Listing the others first avoids a branch on each.
+  constexpr int64_t kListed = 256, kPair = 2 * kWidth;
+  for (int64_t begin = 0; begin < count; begin += kListed * kPair) {
+    Floats limit = broadcast(limits_[slot]);
+    int32_t listed[kListed], *last = listed;
+    for (int64_t i = begin; i < std::min(count, begin + kListed * kPair); i += kPair) {
+      *last = static_cast<int32_t>(i);
+      last += (at_most(load(scores + i), limit) | at_most(load(scores + i + kWidth), limit)) != 0;
     }
+    int64_t size = counts_[slot];
+    for (const int32_t* at = listed; at != last; ++at) {
+#pragma GCC unroll 2
+      for (const int32_t i : {*at, *at + kWidth}) {
+        const Floats v = load(scores + i);
+        const uint32_t bits = at_most(v, limit);
+        const Ints next = ids ? load_as<Ints>(ids + i) : lane_numbers() + (first + i);
+        store_chosen(kept + size, v, bits);
+        size += store_chosen(kept_ids + size, next, bits);
+        if (__builtin_expect(size >= capacity, 0)) {
+          counts_[slot] = static_cast<int32_t>(size);
+          make_room(slot, refiner);
+          size = counts_[slot], limit = broadcast(limits_[slot]);
+        }
+      }
+    }
+    counts_[slot] = static_cast<int32_t>(size);
   }
-  counts_[slot] = static_cast<int32_t>(size);
 }
 
 void Shortlists::thin(int64_t slot, int64_t surplus) {

@@ -17,9 +17,13 @@ class Shortlists {
   // Gives `slot` to a query, whose squared norm in the frame is NaN if it is not finite.
   void start(int64_t slot, int64_t query, float squared_norm);
 
-  // Fills an empty list from `count` scores, a multiple of kWidth, of the points `first` + i, or
-  // `ids`[i] if given. Seeing them all at once gives a tight limit at little cost.
-  void seed(int64_t slot, const float* scores, int64_t count, int64_t first, const int32_t* ids,
+  // Offers `count` scores, a multiple of 2 * kWidth, of the points `first` + i, or `ids`[i] if
+  // given.
+  void sift(int64_t slot, const float* scores, int64_t count, int32_t first, const int32_t* ids,
+            Refiner& refiner);
+
+  // The same for an empty list. Seeing many scores at once gives a tight limit at little cost.
+  void seed(int64_t slot, const float* scores, int64_t count, int32_t first, const int32_t* ids,
             Refiner& refiner);
 
   NK_INLINE void offer(int64_t slot, float score, int32_t id, Refiner& refiner) {
@@ -28,14 +32,6 @@ class Shortlists {
     ids_[slot * pitch_ + count] = id;
     counts_[slot] = count += score <= limits_[slot];
     if (__builtin_expect(count >= capacity_, 0)) make_room(slot, refiner);
-  }
-
-  NK_INLINE void offer(int64_t slot, Floats scores, Ints ids, Refiner& refiner) {
-    const uint32_t bits = at_most(scores, broadcast(limits_[slot]));
-    const int64_t end = slot * pitch_ + counts_[slot];
-    store_chosen(scores_ + end, scores, bits);
-    if ((counts_[slot] += store_chosen(ids_ + end, ids, bits)) >= capacity_)
-      make_room(slot, refiner);
   }
 
   // Hands the list's survivors to the exact stage.

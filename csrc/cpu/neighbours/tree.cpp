@@ -154,8 +154,9 @@ class Tree {
       visit(point, 2 * node + nearer, gaps[nearer], lists, refiner);
       visit(point, 2 * node + !nearer, gaps[!nearer], lists, refiner);
     } else if (const int64_t first = (node - leaves_) * kLeaf; first < count_) {
-      for (int64_t at = first; at < first + kLeaf; at += kWidth)
-        lists.offer(0, score(point, at), load_as<Ints>(&ids_[at]), refiner);
+      float scores[kLeaf];
+      for (int64_t i = 0; i < kLeaf; i += kWidth) store(scores + i, score(point, first + i));
+      lists.sift(0, scores, kLeaf, 0, &ids_[first], refiner);
     }
   }
 

@@ -11,8 +11,8 @@ def knn(
 ) -> tuple[Tensor, Tensor]:
     """Also fills `estimates`, if given, with the Hill estimates."""
     sets, rows, _ = x.shape
-    distances = x.new_empty((sets, rows, k), dtype=accumulator(x.dtype))
-    indices = x.new_empty((sets, rows, k), dtype=torch.int64)
+    distances = x.new_empty(sets, rows, k, dtype=accumulator(x.dtype))
+    indices = x.new_empty(sets, rows, k, dtype=torch.int64)
     native().search(_dense_rows(x), _dense_rows(reference), distances, indices, estimates, report)
     return distances, indices
 
@@ -27,7 +27,7 @@ def knn_backward(
     estimates: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """If `estimates` is given, `grad` is for them."""
-    to_x = x.new_empty(x.shape)
+    to_x = x.new_empty(*x.shape)
     to_y = x.new_empty(reference.shape if to_reference and reference is not None else 0)
     native().search_backward(
         grad.contiguous(),

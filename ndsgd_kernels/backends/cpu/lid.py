@@ -5,7 +5,8 @@ from python_fallback.precision import accumulator
 
 
 def lid(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    estimates = x.new_empty(x.shape[:2], dtype=accumulator(x.dtype))
+    sets, rows, _ = x.shape
+    estimates = x.new_empty(sets, rows, dtype=accumulator(x.dtype))
     return estimates, *knn(x, reference, k, estimates)
 
 

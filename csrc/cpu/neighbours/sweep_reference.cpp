@@ -1,0 +1,129 @@
+// A search that scores every query against every point. The reference is packed a block at a time,
+// never whole. A task is a batch of queries and a part of the reference; there is one part unless
+// queries are few.
+#include <numeric>
+#include <vector>
+
+#include "cpu/neighbours/search.h"
+#include "cpu/neighbours/sweep.h"
+#include "cpu/threads.h"
+
+namespace nk::neighbours {
+namespace {
+
+// Visits every block once, in no useful order: on sorted data, each block in turn could beat all
+// those before it and fill the lists again.
+int64_t scattering_stride(int64_t blocks) {
+  int64_t stride = 1 + blocks * 618 / 1000;
+  while (blocks && std::gcd(stride, blocks) != 1) ++stride;
+  return stride;
+}
+
+struct Plan {
+  Plan(const Problem& problem, int workers) {
+    // Every batch packs the reference again, which costs as much as scoring about 40 queries.
+    constexpr int64_t kMostInBatch = 1024;
+    const int64_t queries = problem.queries.count, points = problem.reference.count;
+    const int64_t width = problem.queries.width, batches = pieces(queries, kMostInBatch);
+    const bool split = queries < 256 * workers && points > workers * (32 * problem.k + 4096);
+    batch = padded(pieces(queries, split ? batches : padded(batches, workers)), kTileRows);
+    part = pieces(points, split ? workers : 1);
+    parts = pieces(points, part);
+    block = std::min(block_size(width), part);
+    const int64_t fitting = std::max(32 * problem.k, (512 << 10) / (2 * width + 40));
+    seeded = std::min({padded(fitting, 64), Strip::kMostColumns, part});
+  }
+
+  int64_t batch, part, parts, block, seeded;
+};
+
+class Worker {
+ public:
+  Worker(const Problem& problem, const Plan& plan, const Frame& frame, std::mutex* guard)
+      : problem_(problem),
+        plan_(plan),
+        frame_(frame),
+        sweeper_(problem, plan.seeded, plan.block, guard),
+        queries_(plan.batch, problem.queries.width),
+        points_(std::max(plan.seeded, plan.block), problem.queries.width),
+        lists_(problem, frame, Panels::error(problem.queries.width),
+               plan.seeded == plan.part ? kTileRows : plan.batch) {}
+
+  // Searches points [begin, end) for `rows` queries from `query` on.
+  void search(int64_t query, int64_t rows, int64_t begin, int64_t end) {
+    queries_.pack(problem_.queries, frame_, query, query + rows, 0);
+    const int64_t rest = std::min(end, begin + plan_.seeded);
+    const int64_t blocks = pieces(end - rest, plan_.block), stride = scattering_stride(blocks);
+    each_strip(rows, begin, rest, [&](int64_t row, int64_t count) {
+      const float* norms = queries_.squared_norms() + row;
+      sweeper_.seed(lists_, blocks ? row : 0, query + row, count, norms, begin);
+      if (!blocks) finish(count);  // while the points are still in the cache
+    });
+    for (int64_t turn = 0; turn < blocks; ++turn) {
+      const int64_t first = rest + turn * stride % blocks * plan_.block;
+      each_strip(rows, first, std::min(end, first + plan_.block),
+                 [&](int64_t row, int64_t count) { offer(query, row, count, first); });
+    }
+    if (blocks) finish(rows);
+  }
+
+  bool is_finite(int64_t row) const { return !std::isnan(queries_.squared_norms()[row]); }
+
+ private:
+  template <class Body>
+  void each_strip(int64_t rows, int64_t first, int64_t last, Body body) {
+    points_.pack(problem_.reference, frame_, first, last, 0);
+    for (int64_t row = 0; row < rows; row += kTileRows) {
+      sweeper_.strip.score(queries_, row, points_, 0, last - first);
+      body(row, std::min<int64_t>(kTileRows, rows - row));
+    }
+    problem_.job.advance(rows * (last - first));
+  }
+
+  void offer(int64_t query, int64_t row, int64_t count, int64_t first) {
+    sweeper_.exclude_own(query + row, count, first);
+    const Strip& strip = sweeper_.strip;
+    for (int64_t i = 0; i < count; ++i)
+      lists_.sift(row + i, strip.row(i), strip.columns(), first, nullptr, sweeper_.refiner);
+  }
+
+  void finish(int64_t slots) {
+    for (int64_t slot = 0; slot < slots; ++slot) lists_.finish(slot, sweeper_.refiner);
+  }
+
+  const Problem& problem_;
+  const Plan plan_;
+  const Frame& frame_;
+  Sweeper sweeper_;
+  Panels queries_, points_;
+  Shortlists lists_;
+};
+
+}  // namespace
+
+void sweep_reference(const Problem& problem, int workers) {
+  const Plan plan(problem, workers);
+  const Frame frame(problem.reference);
+  const int64_t queries = problem.queries.count;
+  const bool whole = plan.parts == 1;
+  std::vector<std::unique_ptr<Worker>> pool(workers);
+  std::mutex guard;
+  std::vector<char> finite(whole ? 0 : queries);
+  if (!whole) Refiner::open(problem, 0, queries);
+  parallel_tasks(pieces(queries, plan.batch) * plan.parts, workers, [&](int64_t task, int index) {
+    auto& worker = pool[index];
+    if (!worker) worker = std::make_unique<Worker>(problem, plan, frame, whole ? nullptr : &guard);
+    const int64_t query = task / plan.parts * plan.batch, begin = task % plan.parts * plan.part;
+    const int64_t rows = std::min(plan.batch, queries - query);
+    if (whole) Refiner::open(problem, query, query + rows);
+    worker->search(query, rows, begin, std::min(problem.reference.count, begin + plan.part));
+    for (int64_t i = 0; i < rows && begin == 0; ++i)
+      if (whole)
+        Refiner::close(problem, query + i, worker->is_finite(i));
+      else
+        finite[query + i] = worker->is_finite(i);
+  });
+  for (int64_t i = 0; i < queries && !whole; ++i) Refiner::close(problem, i, finite[i]);
+}
+
+}  // namespace nk::neighbours
