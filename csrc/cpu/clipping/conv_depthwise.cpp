@@ -9,7 +9,9 @@ namespace {
 
 constexpr int kTapsAtOnce = 9;
 constexpr int64_t kPositionsAtOnce = 256;
-constexpr int64_t kPaddedElements = 48 << 10;  // of a task's groups, if one vector of them allows
+// The size of a task's padded input, if one vector of groups allows. Interleaved channels want it
+// large, so that whole pixels are read; planes timed 15% faster when it is small.
+constexpr int64_t kPlanarElements = 16 << 10, kInterleavedElements = 128 << 10;
 
 // sums[tap] += Σ_p x[taps[tap] + steps[p]]·g[p], with a vector at each of those places.
 template <class T>
@@ -32,10 +34,26 @@ void correlate(const T* x, const int64_t* taps, const int64_t* steps, const T* g
     store(sums + t * pitch, load(sums + t * pitch) + partial[t]);
 }
 
+// Zeroes the pixels that the input does not cover: those between its rows, and around them.
+template <class T>
+void clear_border(const Convolution& conv, int64_t origin, const Block<T>& x) {
+  const auto& [planes, rows, columns] = conv.axes;
+  T* covered = x.data();
+  for (int64_t plane = 0; plane < planes.input; ++plane) {
+    for (int64_t row = 0; row < rows.input; ++row) {
+      T* start = x.row((plane * rows.padded() + row) * columns.padded()) + origin;
+      std::fill(covered, start, T{});
+      covered = start + columns.input * x.pitch();
+    }
+  }
+  std::fill(covered, x.row(conv.padded_pixels()), T{});
+}
+
 template <class T>
 void run(const Convolution& conv, Data grads, double* squares) {
   constexpr int L = kLanes<T>;
-  const int64_t most = std::max<int64_t>(L, kPaddedElements / conv.padded_pixels() / L * L);
+  const int64_t budget = conv.x.channel_stride == 1 ? kInterleavedElements : kPlanarElements;
+  const int64_t most = std::max<int64_t>(L, budget / conv.padded_pixels() / L * L);
   const int64_t span = even_block(conv.groups, most, L), pitch = Block<T>::pitch_for(span);
   const Patches patches = conv.padded_patches(pitch);
   const std::vector<int64_t> steps = patches.positions.offsets();
@@ -49,7 +67,9 @@ void run(const Convolution& conv, Data grads, double* squares) {
     const int64_t groups = std::min(span, conv.groups - group);
     const Block<T> x(conv.padded_pixels(), span), g(slices.largest(), span),
         sums(taps.size(), span);
-    if (conv.pads() || groups % L) x.clear(conv.padded_pixels());
+    if (in == 0)
+      conv.x_bytes(sample, group, groups).fetch(), conv.g_bytes(sample, group, groups).fetch();
+    groups % L ? x.clear(conv.padded_pixels()) : clear_border(conv, patches.origin, x);
     copy(x.data() + patches.origin, conv.x.at(sample, group, in),
          Axes(patches.pixels).add({groups, ins * conv.x.channel_stride, 1}));
     double total = 0;

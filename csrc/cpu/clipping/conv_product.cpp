@@ -23,16 +23,14 @@ class ProductGrads {
         channels_(even_block(conv.x.channels, ceil_div(kBlockElements, width_ * conv.taps()))),
         rows_(Axes{{channels_, plane_, 0}}.add(patches_.taps).offsets()),
         steps_(patches_.positions.offsets()),
-        slices_(conv.g_positions().merged(), kDepthBlock) {}
+        slices_(conv.g_positions().merged(), kDepthBlock),
+        down_(ceil_div(conv.x.channels, channels_)),
+        across_(ceil_div(conv.g.channels, width_)),
+        parts_(conv.groups * down_ * across_) {}
 
   void run(double* squares) const {
-    const int64_t down = ceil_div(conv_.x.channels, channels_);
-    const int64_t across = ceil_div(conv_.g.channels, width_);
-    sum_parts(squares, conv_.samples, conv_.groups * down * across,
-              2 * product_cost(conv_) / (down * across), [&](int64_t sample, int64_t part) {
-                return block(sample, part / (down * across), part / across % down * channels_,
-                             part % across * width_);
-              });
+    sum_parts(squares, conv_.samples, parts_, 2 * product_cost(conv_) / (down_ * across_),
+              [&](int64_t sample, int64_t part) { return block(sample, part); });
   }
 
  private:
@@ -44,8 +42,10 @@ class ProductGrads {
            (!positions.count() || positions.end()[-1].from * sizeof(T) % kCrowded);
   }
 
-  // Forms the gradient for the input channels from `in` and the output channels from `out`.
-  double block(int64_t sample, int64_t group, int64_t in, int64_t out) const {
+  // Forms one block of a sample's gradient, and returns its squared norm.
+  double block(int64_t sample, int64_t part) const {
+    const int64_t group = part / (down_ * across_);
+    const int64_t in = part / across_ % down_ * channels_, out = part % across_ * width_;
     const int64_t channels = std::min(channels_, conv_.x.channels - in);
     const int64_t rows = channels * conv_.taps();
     const int64_t columns = std::min(width_, conv_.g.channels - out);
@@ -64,12 +64,17 @@ class ProductGrads {
     const int64_t first_row = (sample * conv_.x.channels + in) * conv_.taps();
     T* result =
         grads_ ? grads_ + first_row * pitch + group * conv_.g.channels + out : passing.get();
+    Lookahead lookahead;
+    if (sample + 1 < conv_.samples)
+      lookahead = {conv_.x_bytes(sample + 1, 0, conv_.groups).share(part, parts_),
+                   conv_.g_bytes(sample + 1, 0, conv_.groups).share(part, parts_),
+                   inner_steps<T>(rows, columns, conv_.positions())};
     const Block<T> g(slices_.largest(), columns);
     for (int64_t s = 0; s < slices_.count(); ++s) {
       const Box slice = slices_[s];
       g.pack(conv_.g.at(sample, group, out) + slice.from, slice.axes,
              {{columns, conv_.g.channel_stride, 1}});
-      multiply<T>({rows, columns, slice.axes.volume(), s > 0},
+      multiply<T>({rows, columns, slice.axes.volume(), s > 0, false, &lookahead},
                   {x.as<T>(), rows_.data(), &steps_[slice.first]}, g, result, pitch);
     }
 
@@ -86,6 +91,7 @@ class ProductGrads {
   int64_t plane_, width_, channels_;
   std::vector<int64_t> rows_, steps_;
   Boxes slices_;
+  int64_t down_, across_, parts_;
 };
 
 }  // namespace

@@ -19,9 +19,10 @@ Convolution describe(const View& x, const View& g, const Sizes& kernel_size, con
                    {}};
   double padded_pixels = 1;
   for (size_t i = 0; i < kernel_size.size(); ++i) {
-    conv.axes[i] = {x.shape[i + 2], g.shape[i + 2], kernel_size[i],  stride[i],
-                    padding[i],     dilation[i],    x.stride[i + 2], g.stride[i + 2]};
-    padded_pixels *= conv.axes[i].padded();
+    SpatialAxis& axis = conv.axes[3 - kernel_size.size() + i];
+    axis = {x.shape[i + 2], g.shape[i + 2], kernel_size[i],  stride[i],
+            padding[i],     dilation[i],    x.stride[i + 2], g.stride[i + 2]};
+    padded_pixels *= axis.padded();
   }
   if (padded_pixels > kMostPaddedPixels)
     throw std::length_error("x has over 2**32 positions a channel, with its padding");
@@ -60,6 +61,16 @@ bool trivial(const View& x, const View& g, const View& squares) {
 }
 
 }  // namespace
+
+Bytes Convolution::x_bytes(int64_t sample, int64_t group, int64_t count) const {
+  return Bytes::of(x.at(sample, group),
+                   patches_in_place().pixels.add({count * x.channels, x.channel_stride, 0}));
+}
+
+Bytes Convolution::g_bytes(int64_t sample, int64_t group, int64_t count) const {
+  return Bytes::of(g.at(sample, group),
+                   g_positions().add({count * g.channels, g.channel_stride, 0}));
+}
 
 Axes Convolution::g_positions() const {
   Axes positions;

@@ -6,6 +6,7 @@
 
 #include "cpu/clipping/copy.h"
 #include "cpu/clipping/kernels.h"
+#include "cpu/clipping/lookahead.h"
 
 namespace nk {
 
@@ -37,7 +38,7 @@ struct Patches {
 struct Convolution {
   Activations x, g;
   int64_t samples, groups;
-  std::array<SpatialAxis, 3> axes;
+  std::array<SpatialAxis, 3> axes;  // those that it lacks come first
 
   // The product over the axes of a member of theirs.
   template <class Member>
@@ -48,6 +49,10 @@ struct Convolution {
   int64_t pixels() const { return volume(&SpatialAxis::input); }
   int64_t padded_pixels() const { return volume(&SpatialAxis::padded); }
   bool pads() const { return padded_pixels() != pixels(); }
+
+  // The memory of a sample's `count` groups from `group` on.
+  Bytes x_bytes(int64_t sample, int64_t group, int64_t count) const;
+  Bytes g_bytes(int64_t sample, int64_t group, int64_t count) const;
 
   // g's positions, as the source of a copy to row-major order.
   Axes g_positions() const;

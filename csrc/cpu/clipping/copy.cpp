@@ -2,10 +2,11 @@
 
 #include <utility>
 
+#include "cpu/clipping/lookahead.h"
+
 namespace nk {
 namespace {
 
-constexpr int kCacheLine = 64;
 constexpr int64_t kRowsAhead = 8;
 
 // Lane i of the result is lane Pattern::lane(i) of a and b laid end to end.
@@ -91,7 +92,7 @@ NK_INLINE void transpose_tile(To* to, int64_t to_pitch, int64_t writes, const Fr
   Vec<Acc<From>> tile[L];
 #pragma GCC unroll 16
   for (int i = 0; i < L; ++i) {
-    __builtin_prefetch(reinterpret_cast<const char*>(from) + ahead, 0, 2);
+    fetch_line(reinterpret_cast<const char*>(from) + ahead);
     tile[i] = load_some(from, writes);
     from += i + 1 < reads ? from_pitch : 0;
   }

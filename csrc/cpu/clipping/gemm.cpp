@@ -3,8 +3,6 @@
 namespace nk {
 namespace {
 
-constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
-
 template <class T>
 struct Tile {
   Indexed<T> a;
@@ -12,6 +10,8 @@ struct Tile {
   T* c;
   int64_t b_pitch, c_pitch, rows, columns, depth;
   bool accumulate;
+  const char* ahead = nullptr;
+  int64_t pace = 0;
 };
 
 template <class T, int kRows, int kVectors>
@@ -33,7 +33,7 @@ __attribute__((noinline)) void multiply_tile(const Tile<T>& tile) {
 
   const T* b = tile.b;
   const int64_t* end = tile.a.steps + tile.depth;
-  for (const int64_t* step = tile.a.steps; step != end; ++step) {
+  const auto add_step = [&](const int64_t* step) __attribute__((always_inline)) {
     Vec<T> right[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) right[v] = load(b + v * L);
@@ -44,6 +44,14 @@ __attribute__((noinline)) void multiply_tile(const Tile<T>& tile) {
       for (int v = 0; v < kVectors; ++v) sums[i][v] += left * right[v];
     }
     b += tile.b_pitch;
+  };
+  if (const char* ahead = tile.ahead) {
+    for (const int64_t* step = tile.a.steps; step != end; ++step, ahead += tile.pace) {
+      fetch_line(ahead);
+      add_step(step);
+    }
+  } else {
+    for (const int64_t* step = tile.a.steps; step != end; ++step) add_step(step);
   }
 
   const int64_t height = tile.rows, last_lanes = tile.columns - (kVectors - 1) * L;
@@ -77,6 +85,7 @@ template <class T>
 void multiply(const Product& product, const Indexed<T>& a, const Block<T>& b, T* c, int64_t pitch) {
   constexpr int L = kLanes<T>;
   Tile<T> tile{a, nullptr, nullptr, b.pitch(), pitch, 0, 0, product.depth, product.accumulate};
+  if (product.lookahead) tile.pace = product.lookahead->pace();
   for (int64_t j = 0, width; j < product.columns; j += width) {
     const int64_t left = product.columns - j;
     width = std::min(left, even_block(left, kTileVectors * L, L));
@@ -86,6 +95,7 @@ void multiply(const Product& product, const Indexed<T>& a, const Block<T>& b, T*
       tile.columns = product.lower ? std::min(width, round_up(i + tile.rows - j, L)) : width;
       tile.a.rows = a.rows + i;
       tile.c = c + i * pitch + j;
+      if (product.lookahead) tile.ahead = product.lookahead->take(tile.depth);
       dispatch(tile);
     }
   }

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "cpu/clipping/block.h"
+#include "cpu/clipping/lookahead.h"
 
 namespace nk {
 
 // The depth of one product. A tile's columns of the right factor then stay in the first cache.
 constexpr int64_t kDepthBlock = kVectorBytes == 64 ? 128 : 256;
-constexpr int kTileRows = 6;
+constexpr int kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
 
 // Element (i, k) is data[rows[i] + steps[k]]: a matrix of any strides, or a convolution's patches.
 template <class T>
@@ -38,7 +39,14 @@ struct Product {
   int64_t rows, columns, depth;
   bool accumulate;     // add to the result instead of replacing it
   bool lower = false;  // only the lower triangle is wanted; above it the result is unspecified
+  Lookahead* lookahead = nullptr;
 };
+
+// How often a product's innermost loop runs.
+template <class T>
+int64_t inner_steps(int64_t rows, int64_t columns, int64_t depth) {
+  return ceil_div(rows, kTileRows) * ceil_div(columns, kTileVectors * kLanes<T>) * depth;
+}
 
 // c = a·b, where the rows of c are `pitch` apart. It runs on the calling thread.
 template <class T>

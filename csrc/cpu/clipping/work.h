@@ -11,6 +11,7 @@
 namespace nk {
 
 constexpr double kElementsPerThread = 16384;
+constexpr int kRunsPerThread = 8;
 
 // Threads worth waking for a job that touches about this many elements.
 inline int workers_for(double elements) {
@@ -21,8 +22,11 @@ inline int workers_for(double elements) {
 template <class Total, class Part>
 void sum_parts(Total* totals, int64_t samples, int64_t parts, double elements, Part&& part) {
   std::vector<Total> results(samples * parts);
-  const int64_t count = results.size(), run = 1 + kElementsPerThread / (elements + 1);
-  parallel_tasks(ceil_div(count, run), workers_for(elements * count), [&](int64_t task, int) {
+  const int64_t count = results.size();
+  const int workers = workers_for(elements * count);
+  // A thread keeps to consecutive samples for a while, as a part may fetch the next one's memory.
+  const int64_t run = std::max<int64_t>(1, count / (kRunsPerThread * workers));
+  parallel_tasks(ceil_div(count, run), workers, [&](int64_t task, int) {
     for (int64_t i = task * run; i < std::min(count, (task + 1) * run); ++i)
       results[i] = part(i / parts, i % parts);
   });
