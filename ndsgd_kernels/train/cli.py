@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             message = args.run(args)
             if World.current().rank == 0:
                 print(message)
-    except (InputError, OSError) as error:
+    except (InputError, OSError, FloatingPointError) as error:
         sys.exit(f"ndsgd: error: {error}")
     except ModuleNotFoundError as error:
         if str(error.name).partition(".")[0] not in TRAIN_EXTRA:

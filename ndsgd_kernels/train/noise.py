@@ -1,5 +1,6 @@
 """Applies a run's subset and label noise to its data."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,9 +48,10 @@ def _matrix(config: Config, classes: int, generator: torch.Generator) -> Tensor 
 def _read_matrix(path: Path, classes: int) -> Tensor:
     with reading(path):
         if path.suffix.lower() == ".npy":
-            values = np.load(path, allow_pickle=False)
+            rows = np.load(path, allow_pickle=False).tolist()
         else:
-            values = np.loadtxt(read_text(path).splitlines(), delimiter=",", quotechar='"', ndmin=2)
-        if values.shape != (classes, classes):
-            raise ValueError(f"its shape is {list(values.shape)}, but there are {classes} classes")
-        return nk.check_noise_matrix(torch.from_numpy(values.astype(np.float64)))
+            lines = (re.findall(r'[^,;"\s]+', line) for line in read_text(path).splitlines())
+            rows = [cells for cells in lines if cells]
+        if [len(row) for row in rows] != [classes] * classes:
+            raise ValueError(f"it must hold only {classes} rows of {classes} numbers such as 0.25")
+        return nk.check_noise_matrix(torch.from_numpy(np.array(rows, dtype=np.float64)))

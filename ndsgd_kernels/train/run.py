@@ -1,5 +1,7 @@
 """One run from data to its folder: train or resume, then write the model and the reports."""
 
+import math
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,7 +59,13 @@ def _finish(trainer: Trainer, data: Dataset, out: Path) -> dict[str, Any]:
 
     done = len(trainer.history)
     progress = tqdm(
-        range(done, epochs), out.name, epochs, initial=done, unit="epoch", disable=world.rank > 0
+        range(done, epochs),
+        desc=out.name,
+        initial=done,
+        total=epochs,
+        unit="epoch",
+        mininterval=0.1 if sys.stderr.isatty() else 10,
+        disable=world.rank > 0,
     )
     for _ in progress:
         figures = trainer.run_epoch()
@@ -90,7 +98,8 @@ def _report(trainer: Trainer, data: Dataset, out: Path, fingerprint: int) -> dic
         **reports.suspects_quality(suspects, data.train),
         "seconds": sum(figures["seconds"] for figures in history),
         "data": fingerprint,
-        "history": history,
+        # JSON has no NaN, which is the LID of a layer that has died.
+        "history": [{k: None if math.isnan(v) else v for k, v in row.items()} for row in history],
     }
     reports.write_table(out / "metrics.csv", history)
     reports.write_suspects(out / "suspects.csv", suspects, data)

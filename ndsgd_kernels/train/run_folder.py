@@ -82,7 +82,8 @@ def claim(folder: Path, config: Config, resume: bool, overwrite: bool) -> None:
             # The data may have moved; the checkpoint knows its content.
             if stored[name] != value and name not in ("data", "download"):
                 raise InputError(
-                    f"{folder} holds a run with {flag(name)} {stored[name]}, not {value}"
+                    f"{folder} holds a run with {flag(name)} {stored[name]}, not {value}: "
+                    "pass --overwrite to replace it, or another --out"
                 )
         return
     if present := [name for name in FILES if (folder / name).exists()]:

@@ -35,6 +35,7 @@ class Trainer:
         x, labels, classes = data.train.x, data.train.y.to(world.device), len(data.classes)
         self.model_name = config.model or ("mlp" if x.ndim == 2 else "cnn")
 
+        torch.backends.cudnn.deterministic = True  # A resumed run must repeat an unbroken one.
         torch.manual_seed(config.seed_for("weights"))
         self.model = build_model(self.model_name, x.shape[1:], classes)
         self._check(x)

@@ -49,7 +49,7 @@ def tune(
     scores: dict[Config, float] = {}
 
     def values_of(trial: Config) -> dict[str, Any]:
-        return {name: getattr(trial, name) for name in candidates}
+        return {name: v for name in candidates if (v := getattr(trial, name)) is not None}
 
     def score(trial: Config) -> float:
         if trial not in scores:

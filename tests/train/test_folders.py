@@ -105,6 +105,10 @@ def test_text_as_editors_save_it(tmp_path, encoding):
     assert read_text(put(tmp_path / "a.txt", text.encode(encoding))) == text
 
 
+def test_decomposed_accents_are_joined(tmp_path):
+    assert read_text(put(tmp_path / "a.txt", "cafe\u0301".encode())) == "caf\xe9"
+
+
 def test_a_damaged_text_is_named(posts):
     put(posts / "train/food/3", np.random.default_rng(0).bytes(2000))
     with pytest.raises(InputError, match=r"food.3"):

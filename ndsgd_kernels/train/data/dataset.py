@@ -55,9 +55,13 @@ class Dataset:
         return replace(self, train=replace(self.train, y=y))
 
     def fingerprint(self) -> int:
-        checksum = 0
+        """Tells this data from other data, whatever machine read it."""
+        # Word vectors round differently from one machine to the next, so the words stand for them.
+        words = self.encoding.get("words", [])
+        checksum = zlib.crc32(" ".join(words).encode())
         # Images are stored channels last, so this order needs no copy.
-        for tensor in (self.train.x.movedim(1, -1), self.train.y, self.test.y):
+        inputs = [] if words else [self.train.x.movedim(1, -1), self.test.x.movedim(1, -1)]
+        for tensor in (*inputs, self.train.y, self.test.y):
             checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
         return checksum
 

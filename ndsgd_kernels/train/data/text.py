@@ -1,5 +1,6 @@
 """Text files as 300-dimensional vectors: TF-IDF, then a truncated SVD, at unit length."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ def read_text(file: Path) -> str:
         text = charset_normalizer.from_path(file, cp_isolation=ENCODINGS).best()
     if text is None:
         raise InputError(f"{file} is not a text file, or is damaged")
-    return str(text)
+    return unicodedata.normalize("NFKC", str(text))
 
 
 def text_encoding(texts: Sequence[str], source: Path) -> dict[str, Any]:

@@ -1,0 +1,91 @@
+"""The share of an epoch spent on data, and the suspects' ranking beside cleanlab's."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import StratifiedKFold
+
+import ndsgd_kernels as nk
+from ndsgd_kernels.train.config import Config
+from ndsgd_kernels.train.data import load_data
+from ndsgd_kernels.train.data.arrays import from_arrays
+from ndsgd_kernels.train.launch import World
+from ndsgd_kernels.train.noise import prepare
+from ndsgd_kernels.train.reports import suspects_quality
+from ndsgd_kernels.train.trainer import Trainer
+
+EPOCHS = {
+    "mlp, vectors": (Config(model="mlp"), (300,), np.float32),
+    "mlp, 28x28": (Config(model="mlp"), (28, 28), np.uint8),
+    "cnn-small, 32x32x3": (Config(model="cnn-small"), (32, 32, 3), np.uint8),
+    "cnn-small, augmented": (Config(model="cnn-small", augment=True), (32, 32, 3), np.uint8),
+    "cnn, augmented": (Config(model="cnn", augment=True), (32, 32, 3), np.uint8),
+}
+NOISY_SETS = {
+    "mnist": Config("MNIST", model="mlp", train_size=10_000, noise=0.4),
+    "cifar10n": Config("cifar10n-worst.npz", model="cnn-small", train_size=10_000, epochs=15),
+}
+
+
+@pytest.mark.parametrize(("config", "shape", "dtype"), EPOCHS.values(), ids=EPOCHS)
+def test_data_handling(race, config, shape, dtype):
+    x = np.random.default_rng(0).integers(256, size=(2844, *shape)).astype(dtype)
+    data = from_arrays(Path("random"), {"x_train": x, "y_train": np.arange(len(x)) % 10})
+    trainer = Trainer(replace(config, method="ce"), data, None, World.current())
+
+    def batches_alone():
+        for _ in trainer.train.training(config.batch_size, seed=0):
+            pass
+
+    race(
+        "trainer's batches",
+        batches_alone,
+        {"epoch": trainer.run_epoch},
+        budget=1.0,
+        note=lambda seconds: f"{seconds['ours'] / seconds['epoch']:.1%} of an epoch",
+    )
+
+
+def out_of_fold_probabilities(config, data):
+    """[epochs, N, K] from five cross-entropy runs."""
+    train = data.train
+    probabilities = torch.zeros(config.epochs, len(train), len(data.classes))
+    for fitted, left in StratifiedKFold(5, shuffle=True, random_state=0).split(train.y, train.y):
+        fold = replace(
+            data, train=train.take(torch.tensor(fitted)), test=train.take(torch.tensor(left))
+        )
+        trainer = Trainer(replace(config, method="ce"), fold, None, World.current())
+        for epoch in range(config.epochs):
+            trainer.run_epoch()
+            with nk.evaluating(trainer.model):
+                for x, _, index in trainer.test:
+                    probabilities[epoch, left[index.cpu()]] = trainer.model(x).softmax(1).cpu()
+    return probabilities
+
+
+@pytest.mark.skipif("NDSGD_DATA" not in os.environ, reason="NDSGD_DATA names no data folder")
+@pytest.mark.parametrize("config", NOISY_SETS.values(), ids=NOISY_SETS)
+def test_suspects(config, capsys):
+    rank = pytest.importorskip("cleanlab.rank")
+    config = replace(config, data=str(Path(os.environ["NDSGD_DATA"], config.data)))
+    data, _ = prepare(load_data(config), config)
+    labels, areas = data.train.y, {}
+    for method in ("ce", "auto"):
+        trainer = Trainer(replace(config, method=method), data, None, World.current())
+        for _ in range(config.epochs):
+            trainer.run_epoch()
+        areas[method] = suspects_quality(trainer.audit.ranking(), data.train)["suspects_auroc"]
+    probabilities = out_of_fold_probabilities(config, data)
+    # The epoch whose out-of-fold predictions best fit the noisy labels: no clean label is needed.
+    stop = probabilities[:, torch.arange(len(labels)), labels].log().mean(1).argmax()
+    for name, epoch in (("cleanlab", -1), ("cleanlab, stopped early", stop)):
+        quality = rank.get_label_quality_scores(labels.numpy(), probabilities[epoch].numpy())
+        areas[name] = roc_auc_score(labels == data.train.clean, quality)
+    with capsys.disabled():
+        print("\nArea under the ROC curve:", *(f"{name} {a:.4f};" for name, a in areas.items()))
+    assert areas["auto"] > areas["cleanlab"]
