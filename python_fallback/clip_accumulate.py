@@ -2,7 +2,7 @@ from torch import Tensor
 
 from python_fallback.add_noise import add_noise
 from python_fallback.per_sample_norms import per_sample_norms
-from python_fallback.weighted_sum import weighted_sum
+from python_fallback.weighted_sum import wide_sum
 
 
 def clip_accumulate(
@@ -12,7 +12,7 @@ def clip_accumulate(
     weights = 1 / (per_sample_norms(grads) / max_grad_norm).clamp(min=1)
     results, offset = [], 0
     for grad in grads:
-        (total,) = weighted_sum([grad.double()], weights)
+        total = wide_sum(grad, weights)
         if state is not None:
             add_noise([total], [1.0], [std], [offset], state)
         results.append(total.to(grad.dtype))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from python_fallback.conv_sample_grads import tap_grads
-from python_fallback.outer_squares import ELEMENTS_AT_ONCE
+from python_fallback.sample_squares import ELEMENTS_AT_ONCE
 
 
 def conv_squares(

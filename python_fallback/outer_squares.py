@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-ELEMENTS_AT_ONCE = 1 << 22
+from python_fallback.sample_squares import ELEMENTS_AT_ONCE
 
 
 def outer_squares(a: Tensor, g: Tensor) -> Tensor:

@@ -1,11 +1,17 @@
+import functools
+
+import torch
 from torch import Tensor
 
-from python_fallback.sample_squares import rows
+from python_fallback.sample_squares import row_blocks
+
+
+def wide_sum(grad: Tensor, weights: Tensor) -> Tensor:
+    """Σ_b w_b·g_b in float64."""
+    # Not a matrix product: BLAS may skip a zero weight, and with it a NaN or an infinity.
+    parts = ((rows * share).sum(0) for rows, share in row_blocks(grad, weights[:, None]))
+    return functools.reduce(torch.add, parts).view(grad.shape[1:])
 
 
 def weighted_sum(grads: list[Tensor], weights: Tensor) -> list[Tensor]:
-    # Not a matrix product: BLAS may skip a zero weight, and with it a NaN or an infinity.
-    sums = ((weights[:, None] * rows(grad)).sum(0) for grad in grads)
-    return [
-        total.view(grad.shape[1:]).to(grad.dtype) for total, grad in zip(sums, grads, strict=True)
-    ]
+    return [wide_sum(grad, weights).to(grad.dtype) for grad in grads]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels import backends
+from ndsgd_kernels.ops import routing
 from ndsgd_kernels.ops.add_noise import check_state
 from ndsgd_kernels.ops.library import LIBRARY, check_same_device, define
 from ndsgd_kernels.ops.per_sample_norms import directions, per_row, per_sample_norms
@@ -33,7 +34,7 @@ def clip_accumulate(
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
     targets = [] if out is None else _targets(out, grads, tensors)
     state = _draw_state(generator, tensors[0].device) if sigma else None
-    sums = _op(tensors, float(max_grad_norm), float(sigma), state)
+    sums = routing.call(_op, _run, tensors, float(max_grad_norm), float(sigma), state)
     if out is not None:
         torch._foreach_add_(targets, sums)
         return out

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels import backends
+from ndsgd_kernels.ops import routing
 from ndsgd_kernels.ops.library import LIBRARY, define
 from ndsgd_kernels.ops.samples import Tensors, as_list, check_grads
 
@@ -14,7 +15,7 @@ def per_sample_norms(grads: Tensors) -> Tensor:
     `grads` is a [B, ...] tensor, or a list or dict of them; one norm spans them all. The result is
     float32, or float64 if any of `grads` is.
     """
-    return _op(as_list("grads", grads))
+    return routing.call(_op, _run, as_list("grads", grads))
 
 
 def per_row(values: Tensor, grad: Tensor) -> Tensor:

@@ -6,8 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import ndsgd_kernels as nk
+from ndsgd_kernels.ops.routing import is_unobserved
 from tests.ops.samples import (
     assert_rounded,
     dtypes,
@@ -181,7 +183,7 @@ def test_gradients(function):
     grads = [
         varied("cpu", 4, *shape, dtype=torch.float64).requires_grad_() for shape in [(2, 3), ()]
     ]
-    assert torch.autograd.gradcheck(function, grads)
+    assert torch.autograd.gradcheck(function, grads, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(function, grads)
 
 
@@ -205,6 +207,27 @@ def test_compiles_whole():
         loss = result[0].sum() + result[1]["weight"].sum()
         results.append((result, torch.autograd.grad(loss, grads["weight"])))
     torch.testing.assert_close(*results)
+
+
+def test_tracers_see_the_op():
+    def step(grads):
+        return nk.clip_accumulate(grads, 1.0) * nk.per_sample_norms(grads).sum()
+
+    first, second = torch.randn(2, 4, 3)
+    assert is_unobserved([first])
+    torch.testing.assert_close(make_fx(step)(first)(second), step(second))
+    torch.testing.assert_close(step(torch._neg_view(first)), -step(first))
+    assert step(first.to("meta")).shape == (3,)
+
+
+def test_function_transforms():
+    def loss(grads):
+        return nk.clip_accumulate(grads, 1.0).sum() + nk.per_sample_norms(grads).sum()
+
+    batch = torch.randn(2, 4, 3)
+    batch[:, 0] = 0
+    expected = torch.stack([torch.autograd.functional.jacobian(loss, grads) for grads in batch])
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(batch), expected)
 
 
 GRADS = torch.ones(2, 3)

@@ -124,6 +124,8 @@ Pieces::Pieces(const Views& grads, int64_t cuts) : grads_(grads), cuts_(cuts) {
       const int64_t count = box.axes.volume();
       pieces_.push_back({t, i, samples() ? data + box.from : data, grads[t].stride[0], count,
                          box.axes.dense(&Axis::from), sums_bytes_});
+      all_dense_ &= pieces_.back().dense;
+      any_float64_ |= data.holds<double>();
       elements_ += count;
       sums_bytes_ += pieces_.back().sums_bytes();
     }

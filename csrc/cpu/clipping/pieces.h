@@ -34,9 +34,8 @@ class Pieces {
   int64_t samples() const { return grads_[0].shape[0]; }
   int64_t sample_elements() const { return elements_; }
   int64_t sums_bytes() const { return sums_bytes_; }
-  bool all_dense() const {
-    return std::all_of(pieces_.begin(), pieces_.end(), [](const Piece& p) { return p.dense; });
-  }
+  bool all_dense() const { return all_dense_; }
+  bool any_float64() const { return any_float64_; }
 
   // In memory order. `from` addresses a sample of the tensor, and `to` a contiguous result.
   Axes axes(size_t tensor) const { return axes_of(grads_[tensor], 1).sorted(&Axis::from).merged(); }
@@ -53,6 +52,7 @@ class Pieces {
   const Views& grads_;
   std::vector<Piece> pieces_;
   int64_t cuts_, elements_ = 0, sums_bytes_ = 0;
+  bool all_dense_ = true, any_float64_ = false;
 };
 
 }  // namespace nk

@@ -46,12 +46,11 @@ int workers_for_all(const Pieces& pieces) {
 // again.
 double norm(const Pieces& pieces, int64_t sample, double square) {
   const bool overflowed = std::isinf(square);
-  if (!overflowed && !(square < 1e-280)) return std::sqrt(square);
+  if (!pieces.any_float64() || !(overflowed || square < 1e-280)) return std::sqrt(square);
   const double scale = overflowed ? 0x1p-600 : 0x1p600;
   double scaled = 0;
   for (int64_t p = 0; p < pieces.count(); ++p) {
     const Piece& piece = pieces[p];
-    if (!overflowed && !piece.data.holds<double>()) continue;  // all zeros
     const Scratch<double> values(piece.count);
     copy(values.get(), piece.data + sample * piece.sample_stride,
          pieces.box(piece).axes.packed(&Axis::to));
