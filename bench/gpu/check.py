@@ -51,9 +51,18 @@ def stages():
     yield Stage("tests", 190, [*parallel, *tests], one_thread)
     yield Stage("real sizes, repeats, streams, graphs", 250, [*parallel, REAL_SIZES], one_thread)
     for tool, deadline in (("memcheck", 295), ("racecheck", 335)):
-        sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-        # Ours are the kernels whose names start with an underscore and a small letter.
-        sanitizer += ["--kernel-name=regex=^_[a-z]|add_noise_kernel", "--report-api-errors=no"]
+        sanitizer = [
+            "compute-sanitizer",
+            f"--tool={tool}",
+            "--error-exitcode=1",
+            "--target-processes=all",
+        ]
+        # Our Triton kernels start with an underscore and a small letter; torch's with _Z.
+        sanitizer += [
+            "--kernel-name",
+            "regex=^_[a-z].*|.*add_noise_kernel.*",
+            "--report-api-errors=no",
+        ]
         command = [*sanitizer, *parallel, *SMALL_CASES, "-k", "not nvcc"]
         # Without torch's cache, each tensor has bounds of its own.
         yield Stage(tool, deadline, command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", **one_thread})

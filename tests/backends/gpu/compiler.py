@@ -12,9 +12,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench.gpu import workloads
 from bench.gpu.workloads import TILES, WORKLOADS, prepare, tiles_used
 
 OTHER_BATCHES = (1, 3, 48)
@@ -64,6 +66,27 @@ def resources(kernel):
     }
 
 
+def compile_smallest():
+    """Triton turns a size of 1 into a constant, which the interpreter never does."""
+    dtype = torch.float32
+    with torch.device("meta"):
+        calls = [
+            workloads.clip(1, [1], dtype),
+            workloads.linear(1, 1, 1, 1, dtype),
+            workloads.linear(1, 2, 1, 1, dtype),
+            workloads.outer(1, 1, 1, 1, dtype),
+            workloads.conv("sample_grads", 1, 1, 1, 1, dtype),
+            workloads.conv("squares", 1, 99, 99, 1, dtype),
+            workloads.layer_norm(1, 1, 1, dtype),
+            workloads.embedding(1, 1, 1, dtype),
+            workloads.search("knn", 1, 1, 1, dtype, references=1),
+            workloads.search("lid", 1, 1, 2, dtype, references=999),
+            workloads.search_backward("lid", 1, 1, 1, dtype),
+        ]
+    for call in calls:
+        call()
+
+
 def main(arch, *names):
     compiled = compile_instead_of_launching(int(arch))
     unused = set(TILES)
@@ -80,6 +103,8 @@ def main(arch, *names):
         for kernel in kernels.values():
             row = {"workload": name, **resources(kernel), "recompiled": kernel.name in recompiled}
             print(json.dumps(row), flush=True)
+    if not names and arch == "90":
+        compile_smallest()
     print(json.dumps(sorted(unused)))
 
 
