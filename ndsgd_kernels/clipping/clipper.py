@@ -1,26 +1,24 @@
 """`attach`, and the clipper that it returns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ndsgd_kernels.clipping import distributed, intercept
+from ndsgd_kernels.clipping import intercept
+from ndsgd_kernels.clipping.backward import ClippedBackward
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.forward import Batch, RecordedForward
-from ndsgd_kernels.clipping.group import Group, has_values
+from ndsgd_kernels.clipping.forward import Batch
+from ndsgd_kernels.clipping.group import Group, Tally
 from ndsgd_kernels.clipping.noise import Noise
-from ndsgd_kernels.clipping.ownership.lineage import Lineage
-from ndsgd_kernels.clipping.ownership.samples import find_batch, trace_samples
-from ndsgd_kernels.clipping.passes import Passes
-from ndsgd_kernels.clipping.plan import Plan
 from ndsgd_kernels.clipping.roster import Excluded, Roster
 from ndsgd_kernels.clipping.settings import Setting, Settings
-from ndsgd_kernels.clipping.unfused import unfused
+from ndsgd_kernels.clipping.state import State
+from ndsgd_kernels.clipping.stepping import StepHooks
 
 STATE_VERSION = 1
 
@@ -37,6 +35,7 @@ def attach(
     scaler: torch.amp.GradScaler | None = None,
     expected_group_size: float | None = None,
     batch_dim: int | None = None,
+    methods: str | Sequence[str] = "forward",
     exclude: Iterable[Excluded] = (),
     seed: int | None = None,
 ) -> "Clipper":
@@ -52,6 +51,7 @@ def attach(
         scaler: the GradScaler that scales the loss.
         expected_group_size: what to divide by under Poisson sampling, in place of the count.
         batch_dim: the samples' axis in the model's first input; 0 if not given.
+        methods: the model's methods whose calls count as a forward pass.
         exclude: names, parameters or modules that get their ordinary gradient and no noise.
         seed: of the noise; by default derived from `torch.initial_seed()`.
     """
@@ -61,14 +61,15 @@ def attach(
     settings = Settings(
         max_grad_norm, sigma, noise_multiplier, loss_reduction, loss_scale, expected_group_size
     )
-    return Clipper(roster, settings, Noise(seed), scaler, batch_dim)
+    state = State(roster, Group(roster), settings, Noise(seed), scaler)
+    return Clipper(state, [methods] if isinstance(methods, str) else methods, batch_dim)
 
 
 def _setting(name: str) -> Any:
     def assign(clipper: "Clipper", value: Any) -> None:
-        clipper._configure(clipper._settings.with_values({name: value}))
+        clipper._configure(clipper._state.settings.with_values({name: value}))
 
-    return property(lambda clipper: getattr(clipper._settings, name), assign)
+    return property(lambda clipper: getattr(clipper._state.settings, name), assign)
 
 
 class Clipper:
@@ -80,288 +81,85 @@ class Clipper:
     loss_scale = _setting("loss_scale")
     expected_group_size = _setting("expected_group_size")
 
-    def __init__(
-        self,
-        roster: Roster,
-        settings: Settings,
-        noise: Noise,
-        scaler: torch.amp.GradScaler | None,
-        batch_dim: int | None,
-    ) -> None:
-        self.scaler = scaler
-        self.norms = torch.empty(0)  # [B]: each sample's gradient norm in the last backward
-        self._roster, self._noise, self._batch_dim = roster, noise, batch_dim
-        self._group = Group()
-        self._factors: list[Tensor] = []
-        self._rules: dict[str, str] = {}
-        self._declared: Batch | None = None
-        self._stepped: set[int] = set()
-        roster.check()
-        self._configure(settings)
+    def __init__(self, state: State, methods: Sequence[str], batch_dim: int | None) -> None:
+        self._state = state
+        state.roster.check()
+        self._configure(state.settings)
         for other in intercept.handlers():
-            for name in other.claim(list(roster.clipped.values())).values():
+            for name in other.claim(list(state.roster.clipped.values())).values():
                 raise ClippingError(f"{name} already has a clipper; detach() that one first")
-        self._forward = RecordedForward(distributed.unwrapped(roster.model), batch_dim, self)
-        self._hooks = []
-        for index, optimizer in enumerate(roster.optimizers):
-            self._hooks.append(optimizer.register_step_pre_hook(partial(self._before_step, index)))
-            self._hooks.append(optimizer.register_step_post_hook(partial(self._after_step, index)))
-        intercept.install(self)
+        self._backward = ClippedBackward(state, methods, batch_dim)
+        self._hooks = [StepHooks(state, index) for index in range(len(state.roster.optimizers))]
+        intercept.install(self._backward)
 
     @property
-    def steps(self) -> int:
-        """The optimizer steps taken, which is what schedules are given."""
-        return self._noise.steps
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return self._state.scaler
+
+    @scaler.setter
+    def scaler(self, scaler: torch.amp.GradScaler | None) -> None:
+        self._state.scaler = scaler
+
+    @property
+    def norms(self) -> Tensor:
+        """[B]: each sample's gradient norm in the last backward, before clipping."""
+        return self._backward.norms
 
     @property
     def clipped_share(self) -> float:
         """The share of the last backward's samples that were clipped, in any layer."""
-        if not self._factors:
-            return 0.0
-        return (torch.stack(self._factors) < 1).any(0).double().mean().item()
+        factors = list(self._backward.factors.values())
+        return (torch.stack(factors) < 1).any(0).double().mean().item() if factors else 0.0
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps taken, which is what schedules are given."""
+        return self._state.noise.steps + bool(self._state.stepped)
 
     def report(self) -> dict[str, str]:
         """The rule that each parameter took in the last backward. "general" is the slow one."""
-        return {name: self._rules.get(name, "no data gradient") for name in self._roster.clipped}
+        rules = self._backward.rules
+        return {name: rules.get(name, "no data gradient") for name in self._state.roster.clipped}
 
     def declare_batch(self, batch: Tensor | int) -> None:
         """State the samples of the next backward: the input that holds them, or their number."""
-        if isinstance(batch, Tensor) and batch.ndim > (self._batch_dim or 0):
-            self._declared = Batch.of(batch, self._batch_dim or 0)
+        axis = self._backward.recorder.batch_dim or 0
+        if isinstance(batch, Tensor) and batch.ndim > axis:
+            self._backward.declared = Batch.of(batch, axis)
         elif isinstance(batch, int) and batch >= 0:
-            self._declared = Batch(batch, self._batch_dim or 0)
+            self._backward.declared = Batch(batch, axis)
         else:
             raise ValueError(f"batch must be a tensor with a batch axis or a count, got {batch!r}")
 
     def detach(self) -> None:
         """Return the model and the optimizers to plain training."""
-        self._forward.remove()
-        for hook in self._hooks:
-            hook.remove()
-        intercept.uninstall(self)
+        self._backward.recorder.remove()
+        for hooks in self._hooks:
+            hooks.remove()
+        intercept.uninstall(self._backward)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data. Schedules are code, so they are given to `attach` again."""
         return {
             "version": STATE_VERSION,
-            "seed": self._noise.seed,
-            "steps": self.steps + bool(self._stepped),
-            "settings": self._settings.constants(),
-            "group": asdict(self._group),
+            "seed": self._state.noise.seed,
+            "steps": self.steps,
+            "settings": self._state.settings.constants(),
+            "group": asdict(self._state.group.tally),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
-            found = state.get("version")
-            raise ValueError(f"state has version {found}; this release reads {STATE_VERSION}")
-        self._configure(self._settings.with_values(state["settings"]))
-        self._noise.restart(state["seed"], state["steps"])
-        self._group = Group(**asdict(Group(**state["group"])))
-        self._stepped.clear()
-
-    def claim(self, leaves: list[Tensor]) -> dict[int, str]:
-        self._roster.refresh()
-        names = self._roster.names
-        return {id(leaf): names[id(leaf)] for leaf in leaves if id(leaf) in names}
-
-    def backward(self, request: intercept.Request) -> None:
-        declared, self._declared = self._declared, None
-        self._roster.check()
-        self._finish_step()
-        group = self._current_group()
-        lineage = Lineage(request.graph, request.names, self._forward.call_of)
-        if not lineage.has_data[request.graph[-1]]:
-            self._pass_through(request, group.last_batch if group.divisor else 1)
-            self._note_gradients(request, None, None)
-            return
-        if group.backwards and self.loss_scale is None:
-            raise ClippingError(
-                f"a second backward reached {next(iter(request.names.values()))} before a step. To "
-                "accumulate a Group, give attach loss_scale (1/k for loss / k, else 1), so that "
-                "max_grad_norm keeps its meaning; otherwise zero the gradients first"
-            )
-        batch = find_batch(lineage, declared)
-        ranks = next((call.ranks for call in lineage.calls), None)
-        if not batch.size:
-            self._count(0, ranks, request)
-            self.norms, self._factors = request.loss.new_empty(0), []
-            self._pass_through(request, 0)
-            self._note_gradients(request, ranks, None)
-            return
-        bounds = self._settings.bounds(self.steps)
-        with unfused(), torch._C._DisableAutocast():
-            plan = Plan(trace_samples(lineage, request.graph[-1], batch, declared is not None))
-            self._check_precision(plan)
-            layers = {key: bounds.layer_of(name) for key, name in request.names.items()}
-            passes = Passes(request, plan, lambda leaf: layers[id(leaf.leaf)], two_pass=False)
-            squares = passes.measure()
-            factors = self._clip(squares, set(layers.values()), bounds, batch.size, request.loss)
-            self._rules = plan.rules()
-            self._count(batch.size, ranks, request)
-            passes.deliver(factors, self._settings.unit(batch.size) / group.divisor)
-        self._note_gradients(request, ranks, self.norms)
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if (version := saved.get("version")) != STATE_VERSION:
+            raise ValueError(f"the state has version {version}; this release reads {STATE_VERSION}")
+        self._configure(self._state.settings.with_values(saved["settings"]))
+        self._state.noise.restart(saved["seed"], saved["steps"])
+        self._state.group.restart(Tally(**deepcopy(saved["group"])))
+        self._state.stepped.clear()
 
     def _configure(self, settings: Settings) -> None:
+        roster = self._state.roster
         for values in (settings.bounds(self.steps), settings.deviations(self.steps, 1, 1)):
-            self._roster.check_names(values.name, values)
-            for name in self._roster.clipped:
+            roster.check_names(values.name, values)
+            for name in roster.clipped:
                 values.layer_of(name)
-        self._settings = settings
-
-    def _current_group(self) -> Group:
-        """The Group so far, or a new one if the gradients were zeroed."""
-        grads = self._group.grads(self._roster.parameters)
-        held = [
-            self._roster.held_by(i, self._group.touched)
-            for i in range(len(self._roster.optimizers))
-        ]
-        parts = [{name: grads[name] for name in names if name in grads} for names in held if names]
-        zeroed = [self._group.were_zeroed(part) for part in parts]
-        if all(zeroed):
-            self._group = Group()
-        elif any(zeroed):
-            name = next(iter(parts[zeroed.index(False)]))
-            raise ClippingError(
-                f"{name} still holds an earlier gradient, but another "
-                "optimizer's were zeroed. The optimizers of one clipper share a Group: zero them "
-                "together, or attach each part of the model on its own"
-            )
-        return self._group
-
-    def _check_precision(self, plan: Plan) -> None:
-        if self.scaler is None and (name := plan.autocast_to_float16()):
-            raise ClippingError(
-                f"{name} is used under float16 autocast, where the loss is scaled by a factor that "
-                "changes. Pass the GradScaler to attach as scaler"
-            )
-
-    def _clip(
-        self,
-        squares: dict[str, Tensor],
-        layers: set[str],
-        bounds: Mapping[str, float],
-        batch: int,
-        loss: Tensor,
-    ) -> dict[str, Tensor]:
-        """Publish the norms in true units, and return each layer's min(1, C / norm)."""
-        unit: float | Tensor = self._settings.unit(batch)
-        if self.scaler is not None:
-            unit = unit / self.scaler.scale(torch.ones((), device=loss.device)).double()
-        for layer in layers - squares.keys():
-            squares[layer] = loss.new_zeros(batch, dtype=torch.float64)
-        norms = {layer: each.sqrt() * unit for layer, each in sorted(squares.items())}
-        # The last term turns an overflow into NaN, where a factor of 0 would hide it.
-        factors = {
-            layer: (bounds[layer] / norm).clamp_(max=1).add_(norm * 0)
-            for layer, norm in norms.items()
-        }
-        first, *others = norms.values()
-        total = torch.stack([first, *others]).norm(dim=0) if others else first
-        self.norms = total.to(torch.promote_types(loss.dtype, torch.float32))
-        self._factors = list(factors.values())
-        return factors
-
-    def _count(
-        self, batch: int, ranks: distributed.Ranks | None, request: intercept.Request
-    ) -> None:
-        """Add the batch to the Group, and rescale what `.grad` already holds to match."""
-        group = self._group
-        group.local += batch
-        group.last_batch = batch
-        group.backwards += 1
-        processes = ranks.size if ranks else 1
-        if ranks and ranks.syncs:
-            total, seed = ranks.agree(group.local, self._noise.seed, request.loss.device)
-            group.shared, group.local = group.shared + total, 0
-            if seed != self._noise.seed:
-                self._noise.restart(seed, self.steps)
-        divisor = self._settings.divisor(group.shared + group.local * processes) / processes
-        group.divide_by(divisor, self._roster.parameters)
-
-    def _pass_through(self, request: intercept.Request, batch: int) -> None:
-        """A backward with nothing to clip, weighted as the loss of a batch of this size."""
-        scale = self._settings.unit(batch)
-        clipped = [
-            v.leaf for v in request.graph if v.leaf is not None and id(v.leaf) in request.names
-        ]
-        if request.others:
-            intercept.accumulate([request.loss], [request.grad], request.others, True)
-        grad = request.grad * (scale / (self._group.divisor or 1))
-        intercept.accumulate([request.loss], [grad], clipped, request.retain_graph)
-
-    def _note_gradients(
-        self, request: intercept.Request, ranks: distributed.Ranks | None, norms: Tensor | None
-    ) -> None:
-        # Another rank may have used a parameter that this one did not.
-        names = self._roster.clipped if ranks else request.names.values()
-        self._group.touched = list(dict.fromkeys([*self._group.touched, *names]))
-        self._group.remember(self._roster.parameters, norms)
-
-    def _before_step(
-        self, index: int, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            self._add_noise(index)
-            return None
-
-        def noised_closure() -> Any:
-            loss = closure()
-            self._add_noise(index)
-            return loss
-
-        if len(args) > 1:
-            return (args[0], noised_closure, *args[2:]), kwargs
-        return args, kwargs | {"closure": noised_closure}
-
-    def _after_step(self, index: int, optimizer: Optimizer, *_: object) -> None:
-        self._group.backwards = 0
-        if getattr(optimizer, "found_inf", False):  # a fused optimizer skips inside its step
-            return
-        self._stepped.add(index)
-        if len(self._stepped) == len(self._roster.optimizers):
-            self._finish_step()
-
-    def _finish_step(self) -> None:
-        if self._stepped:
-            self._stepped.clear()
-            self._noise.advance()
-
-    @torch.no_grad()
-    def _add_noise(self, index: int) -> None:
-        roster, group = self._roster, self._group
-        optimizer = roster.optimizers[index]
-        grads = group.grads(roster.parameters)
-        grads = {name: grads[name] for name in roster.held_by(index, grads)}
-        if not grads or (group.were_edited(grads) and group.were_zeroed(grads)):
-            self._refuse_foreign_gradients(index)
-            return
-        if not group.divisor or group.noised.get(index) == group.size:
-            return
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            self._unscale(optimizer, scale)
-        samples = group.size - group.noised.get(index, 0)
-        deviations = self._settings.deviations(self.steps, samples, group.size)
-        stds = {name: deviations[deviations.layer_of(name)] for name in grads}
-        self._noise.add(roster.parameters, stds)
-        group.noised[index] = group.size
-        group.remember(roster.parameters)
-
-    def _refuse_foreign_gradients(self, index: int) -> None:
-        clipped = self._roster.clipped
-        for name in self._roster.held_by(index, clipped):
-            if (grad := clipped[name].grad) is not None and has_values([grad]):
-                raise ClippingError(
-                    f"the gradient of {name} did not come from backward(), so it was not clipped. "
-                    "Call backward() on the loss, or list the parameter in exclude"
-                )
-
-    def _unscale(self, optimizer: Optimizer, scale: Tensor) -> None:
-        """A fused optimizer would unscale the noise along with the gradients."""
-        if self.scaler is None:
-            raise ClippingError("a GradScaler scaled this loss; pass it to attach as scaler")
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.grad.div_(scale.to(parameter.device))
-        optimizer.grad_scale = None  # type: ignore[attr-defined]
+        self._state.settings = settings

@@ -1,5 +1,6 @@
-"""What changes when a Group spans the ranks of DistributedDataParallel."""
+"""A Group that spans processes, and how DistributedDataParallel makes one."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,25 +8,29 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ndsgd_kernels.clipping.errors import ClippingError
+
 
 @dataclass(frozen=True)
 class Ranks:
     """The processes whose gradients are averaged after a backward, if `syncs`."""
 
-    group: "dist.ProcessGroup"
+    groups: list["dist.ProcessGroup"]  # one for each axis of the mesh
     syncs: bool
 
     @property
     def size(self) -> int:
-        return dist.get_world_size(self.group)
+        return math.prod(map(dist.get_world_size, self.groups))
 
-    def agree(self, count: int, seed: int, device: torch.device) -> tuple[int, int]:
-        """The ranks' total count, and the first rank's seed."""
-        mine = [count, seed if dist.get_rank(self.group) == 0 else 0]
-        both = torch.tensor(mine, device=device)
-        dist.all_reduce(both, group=self.group)
-        total, seed = both.tolist()
-        return total, seed
+    @property
+    def is_first(self) -> bool:
+        return not any(map(dist.get_rank, self.groups))
+
+    def total(self, numbers: list[int], device: torch.device) -> list[int]:
+        sums = torch.tensor(numbers, dtype=torch.int64, device=device)
+        for group in self.groups:
+            dist.all_reduce(sums, group=group)
+        return sums.tolist()
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -36,10 +41,24 @@ def unwrapped(model: nn.Module) -> nn.Module:
         elif "_orig_mod" in model._modules:
             model = model.get_submodule("_orig_mod")
         else:
-            return model
+            break
+    for name, module in model.named_modules():
+        if isinstance(module, DistributedDataParallel | nn.DataParallel):
+            raise ClippingError(
+                f"{name or 'the model'} is a {type(module).__name__}. Only one "
+                "DistributedDataParallel around the whole attached model is supported"
+            )
+    return model
 
 
-def active_ranks(model: nn.Module) -> Ranks | None:
-    """To be called during the model's forward."""
+def replicas() -> Ranks | None:
+    """The ranks of the DistributedDataParallel whose forward is running, if one is."""
     wrapper = DistributedDataParallel._get_active_ddp_module()
-    return wrapper and Ranks(wrapper.process_group, wrapper.require_backward_grad_sync)
+    if wrapper is None:
+        return None
+    if wrapper.static_graph or wrapper._join_config.enable:
+        raise ClippingError(
+            "DistributedDataParallel's static_graph and join() assume one plain backward per "
+            "forward. Leave them out; a rank that has run out of data can pass an empty batch"
+        )
+    return Ranks([wrapper.process_group], wrapper.require_backward_grad_sync)

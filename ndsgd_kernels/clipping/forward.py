@@ -5,7 +5,7 @@ import operator
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ndsgd_kernels.clipping import distributed, unfused
+from ndsgd_kernels.clipping import distributed
+from ndsgd_kernels.clipping.unfused import unfused
 
 REMEMBERED_CALLS = 256
 
@@ -38,37 +39,37 @@ class Call:
     batch: Batch | None
     thread: int
     nodes: range  # autograd's sequence numbers, which count per thread
-    outputs: frozenset[tuple[int, int]]
-    ranks: distributed.Ranks | None
+    outputs: frozenset[tuple[int, int]]  # sequence number and output of each returned tensor
+    replicas: distributed.Ranks | None
 
 
-class RecordedForward:
-    """Takes the place of `model.forward`. A copy or a pickle of it is the plain method."""
+class Recorder:
+    """Wraps the named methods on the model's instance, until `remove()`."""
 
-    def __init__(self, model: nn.Module, batch_dim: int | None, owner: object) -> None:
-        functools.update_wrapper(self, model.forward, updated=())
-        self._model, self._inner = model, model.forward
-        self._replaces_attribute = "forward" in vars(model)
-        self._batch_dim = batch_dim
-        self._owner: object | None = owner  # kept alive by the model, as users may drop it
+    def __init__(
+        self, model: nn.Module, methods: Sequence[str], batch_dim: int | None, owner: object
+    ) -> None:
+        for name in methods:
+            if not callable(getattr(model, name, None)) or name in model._modules:
+                raise ValueError(f"methods names {name!r}, which is not a method of the model")
+        self.batch_dim = batch_dim
+        self.owner: object | None = owner  # kept alive by the model, as users may drop it
+        self.record = torch.compiler.disable(self._record)
+        self._model = model
         self._calls: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
-        self._uncompiled_record = torch.compiler.disable(self._record)
-        model.forward = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._owner is None or not torch.is_grad_enabled():
-            return self._inner(*args, **kwargs)
-        return self._uncompiled_record(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.itemgetter(0), ((self._inner,),)
+        self._replaced = {name: vars(model).get(name) for name in methods}
+        for name in self._replaced:
+            setattr(model, name, _Method(self, getattr(model, name)))
 
     def remove(self) -> None:
-        self._owner = None
-        if vars(self._model).get("forward") is self:
-            del self._model.forward
-            if self._replaces_attribute:
-                self._model.forward = self._inner
+        self.owner = None
+        attributes = vars(self._model)
+        for name, replaced in self._replaced.items():
+            # A wrapper that someone else has wrapped since stays, and only passes calls on.
+            if isinstance(current := attributes.get(name), _Method) and current.recorder is self:
+                del attributes[name]
+                if replaced is not None:
+                    attributes[name] = replaced
 
     def call_of(self, sequence_nr: int) -> Call | None:
         """The outermost call, made by this thread, that created the node with this number."""
@@ -78,26 +79,45 @@ class RecordedForward:
                 return call if sequence_nr in call.nodes else None
         return None
 
-    def _record(self, *args: Any, **kwargs: Any) -> Any:
-        start = torch.autograd._get_sequence_nr()
-        with unfused.unfused():
-            result = self._inner(*args, **kwargs)
+    def _record(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        start, thread = torch.autograd._get_sequence_nr(), threading.get_ident()
+        with unfused():
+            result = method(*args, **kwargs)
         nodes = range(start, torch.autograd._get_sequence_nr())
-        made = (t for t in _tensors(result) if isinstance(t, Tensor) and t.grad_fn is not None)
-        outputs = frozenset((t.grad_fn._sequence_nr(), t.output_nr) for t in made)  # type: ignore[union-attr]
-        batch = self._batch((args, kwargs))
-        ranks = distributed.active_ranks(self._model)
+        made: Iterator[Any] = (t for t in _tensors(result) if getattr(t, "grad_fn", None))
+        outputs = frozenset((t.grad_fn._sequence_nr(), t.output_nr) for t in made)
+        while (
+            self._calls and self._calls[-1].thread == thread and self._calls[-1].nodes[0] in nodes
+        ):
+            outputs |= self._calls.pop().outputs
         if nodes:
-            self._calls.append(Call(batch, threading.get_ident(), nodes, outputs, ranks))
+            batch = self._batch((args, kwargs))
+            self._calls.append(Call(batch, thread, nodes, outputs, distributed.replicas()))
         return result
 
     def _batch(self, inputs: object) -> Batch | None:
         for value in _tensors(inputs):
             if isinstance(value, PackedSequence):
                 return Batch(int(value.batch_sizes[0]))
-            if value.ndim > (self._batch_dim or 0):
-                return Batch.of(value, self._batch_dim)
+            if value.ndim > (self.batch_dim or 0):
+                return Batch.of(value, self.batch_dim)
         return None
+
+
+class _Method:
+    """Takes the place of a method. A copy or a pickle of it is the plain method."""
+
+    def __init__(self, recorder: Recorder, method: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, method, updated=())
+        self.recorder, self._method = recorder, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.recorder.owner is None or not torch.is_grad_enabled():
+            return self._method(*args, **kwargs)
+        return self.recorder.record(self._method, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.itemgetter(0), ((self._method,),)
 
 
 def _tensors(value: object) -> Iterator[Tensor | PackedSequence]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
-from ndsgd_kernels.clipping import checkpointing
+from ndsgd_kernels.clipping import saved
 
 Shape = list[int]
 Edge = tuple["Vertex", int]  # a node, and which of its forward outputs
@@ -58,7 +58,7 @@ class Vertex:
 
     def saved(self, name: str) -> Tensor:
         """A saved tensor, which stays available to the node itself."""
-        return checkpointing.peek(self.node, name)
+        return saved.peek(self.node, name)
 
     @property
     def is_python(self) -> bool:
@@ -66,12 +66,8 @@ class Vertex:
 
     def run(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradient of each input. Call it between backward passes; it frees nothing."""
-        if self.is_python:
-            results = self._run_python(grads)
-        else:
-            returned = self.node(*grads)
-            results = list(returned) if isinstance(returned, tuple) else [returned]
-        checkpointing.forget([self.node])
+        with saved.revisiting([self.node]):
+            results = self._run_python(grads) if self.is_python else _as_tuple(self.node(*grads))
         return [
             None if edge is None or grad is None else _unbroadcast(grad, self.input_shape(index))
             for index, (edge, grad) in enumerate(zip(self.inputs, results, strict=True))
@@ -82,11 +78,14 @@ class Vertex:
             torch.zeros(like.shape, dtype=like.dtype, device=like.device) if grad is None else grad
             for grad, like in zip(grads, self.node._input_metadata, strict=True)
         ]
-        results = self.node.apply(*filled)
-        results = results if isinstance(results, tuple) else (results,)
+        results = _as_tuple(self.node.apply(*filled))
         # `backward` answers for every argument, the graph has edges for tensors only.
         needed = (r for r, need in zip(results, self.node.needs_input_grad, strict=False) if need)
         return [None if edge is None else next(needed) for edge in self.inputs]
+
+
+def _as_tuple(results: Any) -> tuple[Tensor | None, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def _unbroadcast(grad: Tensor, shape: Shape) -> Tensor:

@@ -1,16 +1,18 @@
 """Counts the samples whose gradients are now in `.grad`."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-Parameters = dict[str, nn.Parameter]
+from ndsgd_kernels.clipping.errors import ClippingError
+from ndsgd_kernels.clipping.roster import Roster
 
 
 @dataclass
-class Group:
+class Tally:
     shared: int = 0  # samples of all ranks, as of the last exchange of gradients
     local: int = 0  # this process's samples since then
     divisor: float = 0.0  # what this process's sum is divided by in .grad; 0 before any sample
@@ -19,51 +21,70 @@ class Group:
     touched: list[str] = field(default_factory=list)  # parameters that got a gradient
     noised: dict[int, int] = field(default_factory=dict)  # samples with noise, by optimizer
 
-    def __post_init__(self) -> None:
-        self._left: dict[str, tuple[weakref.ref[Tensor], int]] = {}
-        self._norms: Tensor | None = None
-
     @property
     def size(self) -> int:
         return self.shared + self.local
 
-    def grads(self, parameters: Parameters) -> dict[str, Tensor]:
-        touched = (name for name in self.touched if name in parameters)
-        return {name: grad for name in touched if (grad := parameters[name].grad) is not None}
 
-    def divide_by(self, divisor: float, parameters: Parameters) -> None:
-        grads = list(self.grads(parameters).values())
-        if grads and self.divisor not in (0, divisor):
-            torch._foreach_mul_(grads, self.divisor / divisor)
-        self.divisor = divisor
+class Group:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self.restart(Tally())
 
-    def remember(self, parameters: Parameters, norms: Tensor | None = None) -> None:
+    def restart(self, tally: Tally) -> None:
+        self.tally = tally
+        self._left: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each gradient's version
+        self._norms: Tensor | None = None
+
+    def restart_if_zeroed(self) -> None:
+        roster = self._roster
+        parts = (roster.held_by(i, self.tally.touched) for i in range(len(roster.optimizers)))
+        zeroed = {names[0]: self._were_zeroed(roster.grads(names)) for names in parts if names}
+        if all(zeroed.values()):
+            self.restart(Tally())
+        elif any(zeroed.values()):
+            raise ClippingError(
+                f"{min(zeroed, key=zeroed.__getitem__)} still holds an earlier gradient, but "
+                "another optimizer's were zeroed. The optimizers of one clipper share a Group: "
+                "zero them together, or attach each part of the model on its own"
+            )
+
+    def is_in(self, names: list[str]) -> bool:
+        """Whether these parameters still hold the Group. It reads no value unless one changed."""
+        grads = self._roster.grads(names)
+        return bool(grads) and not (self._were_edited(grads) and self._were_zeroed(grads))
+
+    def divide_by(self, divisor: float) -> None:
+        if self.tally.divisor not in (0, divisor):
+            torch._foreach_mul_(
+                self._roster.grads(self.tally.touched), self.tally.divisor / divisor
+            )
+        self.tally.divisor = divisor
+
+    def remember(self, touched: Iterable[str] = (), norms: Tensor | None = None) -> None:
         """Note the gradients as we leave them."""
-        grads = self.grads(parameters)
-        self._left = {name: (weakref.ref(grad), grad._version) for name, grad in grads.items()}
+        self.tally.touched = list(dict.fromkeys([*self.tally.touched, *touched]))
+        grads = self._roster.grads(self.tally.touched)
+        self._left = {id(grad): (weakref.ref(grad), grad._version) for grad in grads}
         if norms is not None:
             self._norms = norms if self._norms is None else self._norms.sum() + norms.sum()
 
-    def were_replaced(self, grads: dict[str, Tensor]) -> bool:
-        return bool(self._left) and not any(self._is_ours(*each) for each in grads.items())
+    def _version_left(self, grad: Tensor) -> int | None:
+        reference, version = self._left.get(id(grad), (None, None))
+        return version if reference is not None and reference() is grad else None
 
-    def were_edited(self, grads: dict[str, Tensor]) -> bool:
-        return any(
-            not self._is_ours(name, grad) or self._left[name][1] != grad._version
-            for name, grad in grads.items()
-        )
+    def _were_edited(self, grads: list[Tensor]) -> bool:
+        return any(self._version_left(grad) != grad._version for grad in grads)
 
-    def were_zeroed(self, grads: dict[str, Tensor]) -> bool:
+    def _were_zeroed(self, grads: list[Tensor]) -> bool:
         """Values decide, since `.grad.data.zero_()` leaves no other trace."""
-        if not grads or (not self.backwards and self.were_replaced(grads)):
+        replaced = self._left and all(self._version_left(grad) is None for grad in grads)
+        if not grads or (replaced and not self.tally.backwards):
             return True
-        if has_values(list(grads.values())):
+        if has_values(grads):
             return False
         # Samples whose gradients happen to be zero still count.
-        return self.were_edited(grads) or (self._norms is not None and has_values([self._norms]))
-
-    def _is_ours(self, name: str, grad: Tensor) -> bool:
-        return name in self._left and self._left[name][0]() is grad
+        return self._were_edited(grads) or (self._norms is not None and has_values([self._norms]))
 
 
 def has_values(tensors: list[Tensor]) -> bool:

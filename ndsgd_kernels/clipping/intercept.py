@@ -29,6 +29,10 @@ class Request:
     others: list[Tensor | GradientEdge]  # what gets its ordinary gradient
     retain_graph: bool
 
+    def leaves(self) -> dict[int, Tensor]:
+        found = (vertex.leaf for vertex in self.graph if vertex.leaf is not None)
+        return {id(leaf): leaf for leaf in found if id(leaf) in self.names}
+
 
 class Handler(Protocol):
     def claim(self, leaves: list[Tensor]) -> dict[int, str]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from ndsgd_kernels.clipping.shards import local, local_offset
 from ndsgd_kernels.ops.add_noise import add_noise
 
 _ALIGNMENT = 256  # each parameter starts at a whole block of the generator
@@ -39,7 +40,7 @@ class Noise:
             if stds.get(name) and (grad := parameter.grad) is not None:
                 if grad.is_sparse:
                     grad = parameter.grad = grad.to_dense()
-                launches[grad.device].append((grad, stds[name], offset))
+                launches[grad.device].append((local(grad), stds[name], offset + local_offset(grad)))
             offset += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
         for device, entries in launches.items():
             if device not in self._states:

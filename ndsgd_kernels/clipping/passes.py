@@ -28,12 +28,13 @@ Layer = str  # the parameters that share a bound: "" for all of them, or a key o
 
 class Passes:
     def __init__(
-        self, request: Request, plan: Plan, layer_of: Callable[[Vertex], Layer], two_pass: bool
+        self, request: Request, plan: Plan, layers: dict[int, Layer], two_pass: bool
     ) -> None:
-        self._request, self._plan, self._layer_of = request, plan, layer_of
-        self._layers = {use: layer_of(leaf) for use, leaf in plan.direct.items()}
+        """`layers` has each clipped parameter's layer, by the parameter's id."""
+        self._request, self._plan, self._leaf_layers = request, plan, layers
+        self._layers = {use: self._layer_of(leaf) for use, leaf in plan.direct.items()}
         for tangle in plan.tangles:
-            layer, *others = set(map(layer_of, tangle.leaves))
+            layer, *others = set(map(self._layer_of, tangle.leaves))
             self._layers |= dict.fromkeys(tangle.uses, layer)
             two_pass |= bool(others)
         self.two_pass = two_pass or plan.needs_second_pass
@@ -42,8 +43,8 @@ class Passes:
         self._penalty_grads: dict[Vertex, Grads] = {}
         self._squares: dict[Layer, list[Tensor]] = defaultdict(list)
 
-    def measure(self) -> dict[Layer, Tensor]:
-        """Run the backward without the weight gradients; return each sample's squared norms."""
+    def measure(self) -> None:
+        """Run the backward without the weight gradients, and apply the rules on the way."""
         plan, request = self._plan, self._request
         prehooks: list[tuple[Vertex, Callable[[Grads], None]]] = [
             *((site.vertex, partial(self._apply_rule, site, rule)) for site, rule in plan.sites),
@@ -59,7 +60,19 @@ class Passes:
                 ends.append(cut.vertex.input_edge(cut.index))
             keep = request.retain_graph or self.two_pass
             accumulate([request.loss], [request.grad], [*ends, *request.others], keep)
-        return self._total_squares()
+
+    def squares(self) -> dict[Layer, Tensor]:
+        """Each sample's squared norm, in each layer."""
+        plan, batch = self._plan, self._plan.trace.hypothesis.batch
+        layers = sorted(set(self._leaf_layers.values()))
+        parts = {layer: list(self._squares[layer]) for layer in layers}
+        direct = [use for use in self._kept if use in plan.direct and _is_batched(self._kept[use])]
+        for (layer, *_), grads in self._alike(direct).items():
+            parts[layer].append(sample_squares(list(grads.values())))
+        for tangle in plan.tangles:
+            for leaf, squares in tangle_squares(tangle, self._kept, self._replays, batch).items():
+                parts[self._layer_of(leaf)].append(squares)
+        return {layer: self._add_up(each) for layer, each in parts.items()}
 
     def deliver(self, factors: dict[Layer, Tensor], scale: float) -> None:
         """Add scale · (Σ factor[i] · gradient i + the penalties' gradient) to each `.grad`."""
@@ -93,20 +106,11 @@ class Passes:
         batch = self._plan.trace.hypothesis.batch
         self._replays[cut.vertex, cut.index] = Replay(list, grads, {cut.index: cut.layout}, batch)
 
-    def _total_squares(self) -> dict[Layer, Tensor]:
-        plan = self._plan
-        direct = [use for use in self._kept if use in plan.direct and _is_batched(self._kept[use])]
-        for (layer, *_), grads in self._alike(direct).items():
-            self._squares[layer].append(sample_squares(list(grads.values())))
-        for tangle in plan.tangles:
-            found = tangle_squares(tangle, self._kept, self._replays, plan.trace.hypothesis.batch)
-            for leaf, squares in found.items():
-                self._squares[self._layer_of(leaf)].append(squares)
-        device = self._request.loss.device
-        return {
-            layer: torch.stack([part.to(device) for part in parts]).sum(0)
-            for layer, parts in self._squares.items()
-        }
+    def _add_up(self, parts: list[Tensor]) -> Tensor:
+        loss = self._request.loss
+        if not parts:
+            return loss.new_zeros(self._plan.trace.hypothesis.batch, dtype=torch.float64)
+        return torch.stack([part.to(loss.device) for part in parts]).sum(0)
 
     def _alike(
         self, uses: Sequence[Use]
@@ -127,6 +131,7 @@ class Passes:
             return cache[key]
 
         totals: dict[Use, Tensor] = {}
+        idle = self._idle_parameters()
         sets = self._alike(list(self._kept))
         while sets:
             key, dense = sets.popitem()
@@ -142,7 +147,18 @@ class Passes:
                 totals[op, index] = penalty * scale
         grads = [_shaped(total, op.input_shape(index)) for (op, index), total in totals.items()]
         roots = [_root(op, index, grad) for (op, index), grad in zip(totals, grads, strict=True)]
-        accumulate(roots, grads, self._parameters(None), self._request.retain_graph)
+        zeros = [torch.zeros_like(parameter) for parameter in idle]
+        keep = self._request.retain_graph
+        accumulate([*roots, *idle], [*grads, *zeros], self._parameters(None), keep)
+
+    def _idle_parameters(self) -> list[Tensor]:
+        """Those that no sample reached, such as an unchosen expert's. DDP waits for their zeros."""
+        plan, kept = self._plan, self._kept
+        served = {id(leaf.leaf) for use, leaf in plan.direct.items() if use in kept}
+        for tangle in plan.tangles:
+            if any(use in kept for use in tangle.uses):
+                served.update(id(leaf.leaf) for leaf in tangle.leaves)
+        return [leaf for key, leaf in self._request.leaves().items() if key not in served]
 
     def _backward_again(self, layer: Layer, factors: Tensor, scale: float, last: bool) -> None:
         def reweight(cut: Cut, grads: Grads, _: Grads) -> Grads | None:
@@ -159,11 +175,12 @@ class Passes:
             keep = request.retain_graph or not last
             accumulate([request.loss], [request.grad * scale], self._parameters(layer), keep)
 
+    def _layer_of(self, leaf: Vertex) -> Layer:
+        return self._leaf_layers[id(leaf.leaf)]
+
     def _parameters(self, layer: Layer | None) -> list[Tensor]:
-        vertices = self._plan.trace.lineage.has_data
-        return [
-            v.leaf for v in vertices if v.leaf is not None and layer in (None, self._layer_of(v))
-        ]
+        leaves = self._request.leaves().items()
+        return [leaf for key, leaf in leaves if layer in (None, self._leaf_layers[key])]
 
 
 def _is_batched(piece: SampleGrads) -> bool:

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import torch
 
-from ndsgd_kernels.clipping import checkpointing
+from ndsgd_kernels.clipping import saved
 from ndsgd_kernels.clipping.graph import Edge, Vertex
 from ndsgd_kernels.clipping.ownership import kinds
 from ndsgd_kernels.clipping.ownership.trace import Cut, Trace
@@ -58,7 +58,7 @@ class Plan:
             self.trace.coupled
             or self.replayed
             or self.shared_cuts
-            or any(checkpointing.is_checkpointed(site.vertex.node) for site, _ in self.sites)
+            or any(saved.is_checkpointed(site.vertex.node) for site, _ in self.sites)
             # The first pass runs such a vertex for an unclipped leaf's sake, and would free it.
             or any(e and e[0] not in known for vertex in self._tangle_of for e in vertex.inputs)
         )

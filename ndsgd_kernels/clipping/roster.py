@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ndsgd_kernels.clipping.distributed import unwrapped
 from ndsgd_kernels.clipping.errors import ClippingError
+from ndsgd_kernels.clipping.shards import Shards, is_distributed, local
 
 Excluded = str | Tensor | nn.Module
 
@@ -31,7 +33,7 @@ class Roster:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        self.model = model
+        self.model = unwrapped(model)
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
         self.optimizers = [_stepping(each) for each in optimizers]
         self._exclude = [exclude] if isinstance(exclude, Excluded) else list(exclude)
@@ -44,14 +46,26 @@ class Roster:
         self.refresh()
 
     def refresh(self) -> None:
-        self.parameters = dict(self.model.named_parameters())
-        self._excluded = {id(p) for entry in self._exclude for p in self._parameters_of(entry)}
+        self.shards = Shards(self.model)
+        owners = self.shards.owners()
+        self.parameters = {n: owners.get(id(p), p) for n, p in self.model.named_parameters()}
+        excluded = (p for entry in self._exclude for p in self._parameters_of(entry))
+        self._excluded = {id(owners.get(id(p), p)) for p in excluded}
         self.clipped = {
             name: parameter
             for name, parameter in self.parameters.items()
             if parameter.requires_grad and id(parameter) not in self._excluded
         }
         self.names = {id(parameter): name for name, parameter in self.clipped.items()}
+        self.names |= {key: self.names[id(p)] for key, p in owners.items() if id(p) in self.names}
+
+    def grads(self, names: Iterable[str]) -> list[Tensor]:
+        """The tensors in which this process holds the gradients of these parameters."""
+        parameters = [self.parameters[name] for name in names if name in self.parameters]
+        grads = [local(grad) for each in parameters if (grad := each.grad) is not None]
+        if unreduced := self.shards.unreduced_grads():
+            grads += [unreduced[id(each)] for each in parameters if id(each) in unreduced]
+        return grads
 
     def held_by(self, optimizer: int, names: Iterable[str]) -> list[str]:
         return [name for name in names if self._holders.get(name) == optimizer]
@@ -83,6 +97,8 @@ class Roster:
                 )
             if parameter.is_complex():
                 raise ClippingError(f"{name} is complex. Store it as real, or list it in exclude")
+            if not self.shards and is_distributed(parameter):
+                raise ClippingError(f"{name} is split across ranks; only FSDP2's sharding works")
         self._holders |= holders
 
     def _parameters_of(self, entry: Excluded) -> list[Tensor]:

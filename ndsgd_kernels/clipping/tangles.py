@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.clipping import checkpointing
+from ndsgd_kernels.clipping import saved
 from ndsgd_kernels.clipping.graph import Vertex
 from ndsgd_kernels.clipping.plan import Tangle, Use
 from ndsgd_kernels.clipping.rules.embedding import Lookup
@@ -108,15 +108,15 @@ def _in_chunks(
                 grads[use] = grad
         if not grads:
             continue
-        found = torch.autograd.grad(
-            [op.input_edge(index) for op, index in grads],
-            parameters,
-            list(grads.values()),
-            retain_graph=True,
-            allow_unused=True,
-            is_grads_batched=chunk > 1,
-        )
-        checkpointing.forget(vertex.node for vertex in tangle.vertices)
+        with saved.revisiting([vertex.node for vertex in tangle.vertices]):
+            found = torch.autograd.grad(
+                [op.input_edge(index) for op, index in grads],
+                parameters,
+                list(grads.values()),
+                retain_graph=True,
+                allow_unused=True,
+                is_grads_batched=chunk > 1,
+            )
         for leaf, grad in zip(leaves, found, strict=True):
             if grad is not None:
                 dense = grad.to_dense()
@@ -128,11 +128,11 @@ def _in_chunks(
 def _without_hooks(leaves: list[Vertex]) -> Iterator[None]:
     """A user's gradient hook is to see the clipped gradient, once."""
     tables = [hooks for leaf in leaves if (hooks := getattr(leaf.leaf, "_backward_hooks", None))]
-    saved = [dict(hooks) for hooks in tables]
+    contents = [dict(hooks) for hooks in tables]
     for hooks in tables:
         hooks.clear()
     try:
         yield
     finally:
-        for hooks, entries in zip(tables, saved, strict=True):
+        for hooks, entries in zip(tables, contents, strict=True):
             hooks.update(entries)

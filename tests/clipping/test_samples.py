@@ -185,6 +185,19 @@ def test_work_outside_the_forward_needs_a_declared_batch(call):
         truth.check_backward(model, grads, lambda clipper: clipper.declare_batch(x) or loss())
 
 
+def test_another_method_can_count_as_the_forward():
+    model, (x, y) = Tagger(), tagged(5)
+    grads = token_gradients(model, x, y)
+    for call in (model.__call__, lambda x: model.logits(x)):
+        model.zero_grad()
+        truth.check_backward(
+            model,
+            grads,
+            lambda _, f=call: token_loss(model, f(x), y),
+            methods=["forward", "logits"],
+        ).detach()
+
+
 def test_a_parameter_applied_to_the_models_output():
     model, x, y = zoo.build("perceptron", 5)
     model.temperature = nn.Parameter(torch.tensor(0.7))

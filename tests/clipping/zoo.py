@@ -162,6 +162,7 @@ FAST = {
     "lstm first": (sequences, lambda: Custom(lambda m, x: m.r(x)[0], r=nn.LSTM(WIDTH, 2, batch_first=True))),
     "packed": (sequences, lambda: Custom(packed, first=square(), cell=nn.GRU(WIDTH, 2, batch_first=True))),
     "checkpoint": (sequences, lambda: between(lambda m, x: checkpoint(lambda x: m.a(x).relu_() @ m.w.tanh(), x, use_reentrant=False), a=square(), w=(WIDTH, WIDTH))),
+    "checkpointed block": (sequences, lambda: between(lambda m, x: checkpoint(m.block, x, use_reentrant=False), block=nn.Sequential(nn.LayerNorm(WIDTH), square(), nn.GELU()))),
     "last token": (sequences, lambda: between(lambda m, x: x[torch.arange(len(x)), x[..., 0].argmax(1)])),
     "flipped batch": (sequences, lambda: between(lambda m, x: m.inner(x.flip(0)).flip(0), inner=square())),
     "sorted batch": (sequences, lambda: between(sorted_batch, inner=nn.Sequential(nn.LayerNorm(WIDTH), nn.Conv1d(LENGTH, 2, 1)))),

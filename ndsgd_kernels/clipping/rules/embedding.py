@@ -1,14 +1,15 @@
 """Rows looked up in a table: Embedding, `table[ids]`, and EmbeddingBag's sums and means."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.clipping.checkpointing import is_checkpointed
 from ndsgd_kernels.clipping.graph import signed
 from ndsgd_kernels.clipping.rules.site import Grads, Site
 from ndsgd_kernels.clipping.sample_grads import SampleGrads, scale_samples
+from ndsgd_kernels.clipping.saved import is_checkpointed
 from ndsgd_kernels.ops.embedding_squares import embedding_squares
 
 KINDS = ("Embedding", "EmbeddingBag", "Index")
@@ -48,7 +49,7 @@ def accepts(site: Site) -> bool:
     vertex = site.vertex
     if vertex.kind == "Index":
         # A checkpoint gives out a list of saved tensors only once.
-        ids = () if is_checkpointed(vertex.node) else vertex.setting("indices")
+        ids: Sequence[Tensor] = () if is_checkpointed(vertex.node) else vertex.setting("indices")
         by_row = len(ids) == 1 and ids[0].dtype in (torch.int32, torch.int64)
         return by_row and len(vertex.input_shape(0)) == 2 and ids[0].ndim > 0
     takes_max = vertex.kind == "EmbeddingBag" and vertex.setting("mode") == _MAX
