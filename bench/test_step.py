@@ -16,6 +16,7 @@ import ndsgd_kernels as nk
 from bench.step_models import ONE_PASS, TWO_PASS, loss_of
 
 BOUND, NOISE_MULTIPLIER = 1.0, 0.1
+ENGINE = torch.autograd.graph._engine_run_backward
 
 
 def stepper(model, optimizer, batch, criterion=loss_of):
@@ -33,9 +34,20 @@ def sgd(model):
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-4)
 
 
+def without_clipper(step):
+    """A clipper skims every backward in the process, which the peers are not to pay for."""
+
+    def run():
+        ours, torch.autograd._engine_run_backward = torch.autograd._engine_run_backward, ENGINE
+        step()
+        torch.autograd._engine_run_backward = ours
+
+    return run
+
+
 def plain_step(model, batch):
     model = copy.deepcopy(model)
-    return stepper(model, sgd(model), batch)
+    return without_clipper(stepper(model, sgd(model), batch))
 
 
 def clipped_step(model, batch):
@@ -72,7 +84,7 @@ def opacus_step(model, batch, mode):
     except Exception as error:
         print(f"Opacus {mode}: {type(error).__name__}: {str(error)[:200]}")
         return None
-    return step
+    return without_clipper(step)
 
 
 def peak_bytes(step, model):

@@ -1,11 +1,13 @@
 """Notes each forward call of the model: its batch, and which autograd nodes it made."""
 
 import functools
+import inspect
 import operator
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -56,68 +58,101 @@ class Recorder:
         self.owner: object | None = owner  # kept alive by the model, as users may drop it
         self.record = torch.compiler.disable(self._record)
         self._model = model
+        self._threads: set[int] = set()
         self._calls: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
-        self._replaced = {name: vars(model).get(name) for name in methods}
+        # Pickling looks `__getstate__` up on the instance, so copies can leave the wrappers out.
+        self._replaced = {name: vars(model).get(name) for name in (*methods, "__getstate__")}
         for name in self._replaced:
-            setattr(model, name, _Method(self, getattr(model, name)))
+            wrapper = _PlainState if name == "__getstate__" else _RecordedMethod
+            vars(model)[name] = wrapper(self, getattr(model, name))
 
     def remove(self) -> None:
         self.owner = None
-        attributes = vars(self._model)
+        self.unwrap(vars(self._model))
+
+    def unwrap(self, attributes: dict[str, Any]) -> None:
         for name, replaced in self._replaced.items():
             # A wrapper that someone else has wrapped since stays, and only passes calls on.
-            if isinstance(current := attributes.get(name), _Method) and current.recorder is self:
+            if isinstance(current := attributes.get(name), _Wrapper) and current.recorder is self:
                 del attributes[name]
                 if replaced is not None:
                     attributes[name] = replaced
 
     def call_of(self, sequence_nr: int) -> Call | None:
-        """The outermost call, made by this thread, that created the node with this number."""
+        """The outermost call that made this node: one of this thread's, if it has made any."""
         thread = threading.get_ident()
+        if self._calls and thread not in self._threads:
+            thread = self._calls[-1].thread
         for call in reversed(self._calls):
             if call.thread == thread and sequence_nr >= call.nodes.start:
                 return call if sequence_nr in call.nodes else None
         return None
 
-    def _record(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _record(self, method: Callable[..., Any], args: Any, kwargs: Any, inputs: object) -> Any:
         start, thread = torch.autograd._get_sequence_nr(), threading.get_ident()
         with unfused():
             result = method(*args, **kwargs)
         nodes = range(start, torch.autograd._get_sequence_nr())
-        made: Iterator[Any] = (t for t in _tensors(result) if getattr(t, "grad_fn", None))
-        outputs = frozenset((t.grad_fn._sequence_nr(), t.output_nr) for t in made)
-        while (
-            self._calls and self._calls[-1].thread == thread and self._calls[-1].nodes[0] in nodes
-        ):
-            outputs |= self._calls.pop().outputs
+        made: list[Any] = [each for each in _tensors(result) if getattr(each, "grad_fn", None)]
+        outputs = frozenset((each.grad_fn._sequence_nr(), each.output_nr) for each in made)
+        calls = self._calls
+        while calls and calls[-1].thread == thread and calls[-1].nodes.start in nodes:
+            outputs |= calls.pop().outputs
         if nodes:
-            batch = self._batch((args, kwargs))
-            self._calls.append(Call(batch, thread, nodes, outputs, distributed.replicas()))
+            batch = self._batch(_tensors(inputs), made)
+            calls.append(Call(batch, thread, nodes, outputs, distributed.replicas()))
+            self._threads.add(thread)
         return result
 
-    def _batch(self, inputs: object) -> Batch | None:
-        for value in _tensors(inputs):
+    def _batch(self, inputs: Iterator[Tensor | PackedSequence], made: list[Tensor]) -> Batch | None:
+        axis = self.batch_dim or 0
+        for value in inputs:
             if isinstance(value, PackedSequence):
                 return Batch(int(value.batch_sizes[0]))
-            if value.ndim > (self.batch_dim or 0):
-                return Batch.of(value, self.batch_dim)
+            if value.ndim <= axis:
+                continue
+            if value.shape[axis] == 1:
+                # A leading 1 may only broadcast, if the results follow another input instead.
+                sizes = {each.shape[axis : axis + 1] for each in made}
+                others = (each for each in inputs if isinstance(each, Tensor) and each.ndim > axis)
+                if (1,) not in sizes and any(
+                    each.shape[axis : axis + 1] in sizes for each in others
+                ):
+                    return None
+            return Batch.of(value, self.batch_dim)
         return None
 
 
-class _Method:
+class _Wrapper:
     """Takes the place of a method. A copy or a pickle of it is the plain method."""
 
     def __init__(self, recorder: Recorder, method: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, method, updated=())
+        functools.update_wrapper(self, method, updated=())  # type: ignore[arg-type]
         self.recorder, self._method = recorder, method
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.itemgetter(0), ((self._method,),)
+
+
+class _RecordedMethod(_Wrapper):
+    def __init__(self, recorder: Recorder, method: Callable[..., Any]) -> None:
+        super().__init__(recorder, method)
+        self._keywords: list[str] = []
+        with suppress(ValueError):  # a TorchScript method may have no signature
+            self._keywords = list(inspect.signature(method).parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.recorder.owner is None or not torch.is_grad_enabled():
             return self._method(*args, **kwargs)
-        return self.recorder.record(self._method, args, kwargs)
+        inputs = [args, [kwargs[name] for name in self._keywords if name in kwargs], kwargs]
+        return self.recorder.record(self._method, args, kwargs, inputs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.itemgetter(0), ((self._method,),)
+
+class _PlainState(_Wrapper):
+    def __call__(self) -> Any:
+        if isinstance(state := self._method(), dict):
+            self.recorder.unwrap(state := dict(state))
+        return state
 
 
 def _tensors(value: object) -> Iterator[Tensor | PackedSequence]:

@@ -12,6 +12,8 @@ from torch.autograd.graph import GradientEdge
 
 from ndsgd_kernels.clipping import saved
 
+_ACCUMULATOR = torch._C._functions.AccumulateGrad
+
 Shape = list[int]
 Edge = tuple["Vertex", int]  # a node, and which of its forward outputs
 
@@ -36,7 +38,7 @@ class Vertex:
         self.node = node
         self.kind = _kind(node.name())
         self.shapes: list[Shape] = [output.shape for output in node._input_metadata]
-        self.leaf: Tensor | None = node.variable if self.kind == "AccumulateGrad" else None
+        self.leaf: Tensor | None = node.variable if type(node) is _ACCUMULATOR else None
         self.inputs: list[Edge | None] = []
 
     def source(self, index: int) -> Edge:
@@ -90,6 +92,18 @@ def _as_tuple(results: Any) -> tuple[Tensor | None, ...]:
 
 def _unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
     return grad.to_dense().sum_to_size(shape)
+
+
+def leaves_behind(roots: Iterable[Any]) -> dict[Any, Tensor]:
+    """The leaves that the root nodes reach, by their nodes. It asks nothing else of a graph."""
+    nodes = list(roots)
+    seen = {None, *nodes}
+    for node in nodes:
+        for to, _ in node.next_functions:
+            if to not in seen:
+                seen.add(to)
+                nodes.append(to)
+    return {node: node.variable for node in nodes if type(node) is _ACCUMULATOR}
 
 
 def walk(roots: Iterable[Any]) -> list[Vertex]:

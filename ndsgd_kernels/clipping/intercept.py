@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ndsgd_kernels.clipping import unfused
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.graph import Vertex, walk
+from ndsgd_kernels.clipping.graph import Vertex, leaves_behind, walk
 
 _start_engine = torch.autograd._engine_run_backward
 
@@ -72,6 +72,7 @@ def accumulate(
     _start_engine(tuple(roots), tuple(grads), retain_graph, False, tuple(inputs), **options)
 
 
+@torch._disable_dynamo
 def _run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     roots = t_outputs
     if not kwargs.get("accumulate_grad"):
@@ -79,11 +80,9 @@ def _run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     grads, retain_graph, create_graph, inputs = args
     if not all(isinstance(root, GradientEdge) or root.requires_grad for root in roots):
         return _start_engine(roots, *args, **kwargs)
-    graph = walk(_node(root) for root in roots)
-    leaves = [vertex.leaf for vertex in graph if vertex.leaf is not None]
-    if inputs:
-        wanted = {_node(each) for each in inputs}
-        leaves = [v.leaf for v in graph if v.leaf is not None and v.node in wanted]
+    reached = leaves_behind(map(_node, roots))
+    wanted = set(map(_node, inputs))
+    leaves = [leaf for node, leaf in reached.items() if node in wanted or not wanted]
     claims = [(handler, names) for handler in handlers() if (names := handler.claim(leaves))]
     if not claims:
         return _start_engine(roots, *args, **kwargs)
@@ -97,7 +96,8 @@ def _run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         with torch.enable_grad():
             terms = [(root * g.detach()).sum() for root, g in zip(roots, grads, strict=True)]
             loss = sum(terms[1:], terms[0])
-        grad, graph = torch.ones_like(loss), walk([loss.grad_fn])
+        grad = torch.ones_like(loss)
+    graph = walk([loss.grad_fn])
     clipped = {key for _, names in claims for key in names}
     others: list[Any] = [leaf for leaf in leaves if id(leaf) not in clipped]
     others += [each for each in inputs if not hasattr(_node(each), "variable")]

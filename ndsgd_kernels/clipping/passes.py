@@ -1,7 +1,7 @@
 """The backward passes of a clipped step: one that finds the norms, and one that fills `.grad`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
@@ -16,7 +16,7 @@ from ndsgd_kernels.clipping.ownership.trace import Cut
 from ndsgd_kernels.clipping.plan import Plan, Use
 from ndsgd_kernels.clipping.rules.general import Replay
 from ndsgd_kernels.clipping.rules.site import Site
-from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads
+from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads, oriented
 from ndsgd_kernels.clipping.tangles import tangle_squares
 from ndsgd_kernels.ops.sample_squares import sample_squares
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
@@ -24,6 +24,7 @@ from python_fallback.precision import accumulator
 
 Grads = tuple[Tensor | None, ...]
 Layer = str  # the parameters that share a bound: "" for all of them, or a key of max_grad_norm
+Launch = tuple[Layer, torch.device, torch.dtype]
 
 
 class Passes:
@@ -37,6 +38,8 @@ class Passes:
             layer, *others = set(map(self._layer_of, tangle.leaves))
             self._layers |= dict.fromkeys(tangle.uses, layer)
             two_pass |= bool(others)
+        # The first pass would run a penalty's nodes for the unclipped leaves, and free them.
+        two_pass |= bool(request.others and plan.trace.penalties)
         self.two_pass = two_pass or plan.needs_second_pass
         self._kept: dict[Use, SampleGrads] = {}
         self._replays: dict[Use, Replay] = {}
@@ -67,8 +70,8 @@ class Passes:
         layers = sorted(set(self._leaf_layers.values()))
         parts = {layer: list(self._squares[layer]) for layer in layers}
         direct = [use for use in self._kept if use in plan.direct and _is_batched(self._kept[use])]
-        for (layer, *_), grads in self._alike(direct).items():
-            parts[layer].append(sample_squares(list(grads.values())))
+        for (layer, *_), dense in self._alike(direct).items():
+            parts[layer].append(sample_squares([piece.grads for piece in dense.values()]))
         for tangle in plan.tangles:
             for leaf, squares in tangle_squares(tangle, self._kept, self._replays, batch).items():
                 parts[self._layer_of(leaf)].append(squares)
@@ -112,18 +115,16 @@ class Passes:
             return loss.new_zeros(self._plan.trace.hypothesis.batch, dtype=torch.float64)
         return torch.stack([part.to(loss.device) for part in parts]).sum(0)
 
-    def _alike(
-        self, uses: Sequence[Use]
-    ) -> dict[tuple[Layer, torch.device, torch.dtype], dict[Use, Tensor]]:
+    def _alike(self, uses: Iterable[Use]) -> dict[Launch, dict[Use, Dense]]:
         """The dense gradients among these, in sets that one launch can take."""
-        sets: dict[tuple[Layer, torch.device, torch.dtype], dict[Use, Tensor]] = defaultdict(dict)
+        sets: dict[Launch, dict[Use, Dense]] = defaultdict(dict)
         for use in uses:
             if isinstance(piece := self._kept[use], Dense):
-                sets[self._layers[use], piece.grads.device, piece.grads.dtype][use] = piece.grads
+                sets[self._layers[use], piece.grads.device, piece.grads.dtype][use] = piece
         return sets
 
     def _backward_from_uses(self, factors: dict[Layer, Tensor], scale: float) -> None:
-        cache: dict[tuple[Layer, torch.device, torch.dtype], Tensor] = {}
+        cache: dict[Launch, Tensor] = {}
 
         def weights(layer: Layer, device: torch.device, dtype: torch.dtype) -> Tensor:
             if (key := (layer, device, accumulator(dtype))) not in cache:
@@ -132,16 +133,18 @@ class Passes:
 
         totals: dict[Use, Tensor] = {}
         idle = self._idle_parameters()
-        sets = self._alike(list(self._kept))
+        sets = self._alike(self._kept)
         while sets:
             key, dense = sets.popitem()
-            totals |= zip(dense, weighted_sum(list(dense.values()), weights(*key)), strict=True)
+            sums = weighted_sum([piece.grads for piece in dense.values()], weights(*key))
+            for use, total in zip(dense, sums, strict=True):
+                totals[use] = oriented(dense[use], total)
+                del self._kept[use]
             del dense
         while self._kept:
             use, piece = self._kept.popitem()
-            if use not in totals:
-                like = use[0].node._input_metadata[0]
-                totals[use] = piece.weighted(weights(self._layers[use], like.device, like.dtype))
+            like = use[0].node._input_metadata[0]
+            totals[use] = piece.weighted(weights(self._layers[use], like.device, like.dtype))
         for op, index in self._plan.trace.penalties:
             if (penalty := op.run(self._penalty_grads[op])[index]) is not None:
                 totals[op, index] = penalty * scale

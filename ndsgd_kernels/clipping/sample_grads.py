@@ -6,10 +6,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
 from ndsgd_kernels.ops.outer_squares import outer_squares
 from ndsgd_kernels.ops.sample_squares import sample_squares
 from ndsgd_kernels.ops.weighted_outer import weighted_outer
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
+from python_fallback.precision import accumulator
 
 
 class SampleGrads(Protocol):
@@ -33,19 +35,30 @@ def scale_samples(tensor: Tensor, weights: Tensor) -> Tensor:
     return (tensor * weights.view(-1, *[1] * (tensor.ndim - 1))).to(tensor.dtype)
 
 
+def is_worth_forming(elements: int, x: Tensor, grad: Tensor) -> bool:
+    """Per-sample gradients cost no more arithmetic than the batch's, and spare the Gram norm."""
+    size = elements * accumulator(x.dtype).itemsize
+    return size <= (x.numel() + grad.numel()) * x.itemsize
+
+
+def oriented(piece: "Dense | Outer", matrices: Tensor) -> Tensor:
+    return matrices.mT if piece.flipped else matrices
+
+
 @dataclass(slots=True)
 class Dense:
     grads: Tensor  # [B, ...]
     known_squares: Tensor | None = None
+    flipped: bool = False  # the last two axes are to be swapped
 
     def dense(self, samples: slice) -> Tensor:
-        return self.grads[samples]
+        return oriented(self, self.grads[samples])
 
     def squares(self) -> Tensor:
         return sample_squares([self.grads]) if self.known_squares is None else self.known_squares
 
     def weighted(self, weights: Tensor) -> Tensor:
-        return weighted_sum([self.grads], weights)[0]
+        return oriented(self, weighted_sum([self.grads], weights)[0])
 
     def compact(self) -> SampleGrads:
         return self
@@ -60,18 +73,41 @@ class Outer:
     flipped: bool = False
 
     def dense(self, samples: slice) -> Tensor:
-        return self._oriented(torch.bmm(self.rows[samples].mT, self.columns[samples]))
+        return oriented(self, torch.bmm(self.rows[samples].mT, self.columns[samples]))
 
     def squares(self) -> Tensor:
         return outer_squares(self.rows, self.columns)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        return self._oriented(weighted_outer(self.rows, self.columns, weights))
+        return oriented(self, weighted_outer(self.rows, self.columns, weights))
 
     def compact(self) -> SampleGrads:
-        _, length, m = self.rows.shape
-        n = self.columns.shape[2]
-        return Dense(self.dense(slice(None))) if m * n <= length * (m + n) // 2 else self
+        batch, _, m = self.rows.shape
+        if not is_worth_forming(batch * m * self.columns.shape[2], self.rows, self.columns):
+            return self
+        if not self.rows.is_cpu:
+            return Dense(self.dense(slice(None)))
+        # As a convolution with one tap, the product and its norm take one pass.
+        grads, squares = conv_sample_grads(self.rows.mT, self.columns.mT, [1], [1], [0], [1], 1)
+        return Dense(grads[..., 0].mT, squares, self.flipped)
 
-    def _oriented(self, matrix: Tensor) -> Tensor:
-        return matrix.mT if self.flipped else matrix
+
+@dataclass(slots=True)
+class Stacked:
+    """A stack of matrices, each with the gradient of an `Outer`."""
+
+    rows: Tensor  # [B, H, T, m]
+    columns: Tensor  # [B, H, T, n]
+
+    def dense(self, samples: slice) -> Tensor:
+        return self.rows[samples].mT @ self.columns[samples]
+
+    def squares(self) -> Tensor:
+        each = outer_squares(self.rows.flatten(0, 1), self.columns.flatten(0, 1))
+        return each.view(len(self.rows), -1).sum(1)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        return torch.einsum("bhtm,bhtn->hmn", scale_samples(self.rows, weights), self.columns)
+
+    def compact(self) -> SampleGrads:
+        return self

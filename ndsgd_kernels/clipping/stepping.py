@@ -43,6 +43,7 @@ class StepHooks:
             return (args[0], noised_closure, *args[2:]), kwargs
         return args, kwargs | {"closure": noised_closure}
 
+    @torch._disable_dynamo
     def _after(self, *_: object) -> None:
         state = self._state
         state.group.tally.backwards = 0
@@ -52,6 +53,7 @@ class StepHooks:
         if len(state.stepped) == len(state.roster.optimizers):
             state.finish_step()
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def _add_noise(self) -> None:
         state, tally = self._state, self._state.group.tally

@@ -5,6 +5,7 @@ import gc
 import math
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -147,6 +148,51 @@ def test_one_clipper_at_a_time():
     check_step(model, x, y, 0.1)
 
 
+def test_a_lazy_model():
+    model, x, y = zoo.stack(nn.LazyLinear(4)), zoo.vectors(5), torch.randint(3, (5,))
+    truth.attached(model, 0.1)
+    check_step(model, x, y, 0.1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("whole", [False, True])
+def test_torchscript(whole):
+    model = nn.Sequential(zoo.square(), nn.Sequential(zoo.square(), nn.Tanh(), zoo.square()))
+    x, y = zoo.vectors(5), torch.randint(3, (5,))
+    wanted = truth.clipped_mean(truth.classifier_gradients(model, x, y), 0.1)
+    model[1] = torch.jit.script(model[1])
+    model = torch.jit.script(model) if whole else model
+    truth.attached(model, 0.1)
+    for _ in range(4):  # the executor fuses the graph after a few runs
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        truth.assert_gradients(model, wanted)
+
+
+def test_backward_in_another_thread():
+    model, x, y = zoo.build("perceptron", 5)
+    truth.attached(model, 0.1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(F.cross_entropy(model(x), y).backward).result()
+    truth.assert_gradients(model, truth.clipped_mean(truth.classifier_gradients(model, x, y), 0.1))
+
+
+def test_a_penalty_over_clipped_excluded_and_frozen_parameters():
+    model, x, y = zoo.build("perceptron", 5)
+    model.layers[0].bias.requires_grad_(False)
+
+    def loss():
+        return (
+            F.cross_entropy(model(x), y) + nn.utils.parameters_to_vector(model.parameters()).norm()
+        )
+
+    parameters = truth.trainable(model)
+    plain = dict(zip(parameters, torch.autograd.grad(loss(), [*parameters.values()]), strict=True))
+    truth.attached(model, math.inf, exclude="head")
+    loss().backward()
+    truth.assert_gradients(model, plain)
+
+
 def test_create_graph_is_refused():
     model, x, y = zoo.build("perceptron", 5)
     truth.attached(model)
@@ -164,9 +210,9 @@ def test_what_is_left_is_a_plain_model(way):
     assert b"ndsgd" not in pickle.dumps([model, optimizer])
     if way == "detach":
         clipper.detach()
-        assert "forward" not in vars(model)
     else:
         model = copy.deepcopy(model) if way == "deepcopy" else pickle.loads(pickle.dumps(model))
+    assert vars(model).keys() == vars(nn.Sequential()).keys()
     model(x).sum().backward()
     optimizer.step()
     torch.testing.assert_close([p.grad for p in model.parameters()], list(plain))

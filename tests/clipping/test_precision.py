@@ -75,6 +75,25 @@ def test_a_scaled_run_with_a_skipped_step_equals_an_unscaled_one(kind, unscales_
     torch.testing.assert_close(*results)
 
 
+def test_a_compiled_training_step():
+    torch.compiler.reset()
+    start, x, y = zoo.build("perceptron", 5)
+
+    def train(model, optimizer):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    results = []
+    for run in (train, torch.compile(train, backend="aot_eager")):
+        model = copy.deepcopy(start)
+        optimizer, _ = truth.attached(model, 0.1, 0.1)
+        for _ in range(3):
+            run(model, optimizer)
+        results.append(list(model.parameters()))
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("way", ["before", "after", "in place", "one layer"])
 @pytest.mark.parametrize("kind", ["own class", "sequential"])
 def test_compiled_models(kind, way):

@@ -318,6 +318,25 @@ def test_backward_from_the_outputs():
     truth.assert_gradients(model, truth.clipped_mean(grads, 0.1))
 
 
+def test_the_batch_is_not_taken_from_an_input_that_broadcasts():
+    class Conditioned(nn.Linear):
+        def forward(self, x, shift):
+            return super().forward(x + shift)
+
+    model, x, shift = Conditioned(zoo.WIDTH, 2), zoo.vectors(5), zoo.vectors(1)
+    _, clipper = truth.attached(model)
+    with pytest.raises(nk.ClippingError, match="declare_batch"):
+        model(shift, x).mean().backward()
+    model(shift=shift, x=x).mean().backward()
+    assert len(clipper.norms) == 5
+
+
+def test_sparse_inputs():
+    model, x = zoo.square(), zoo.vectors(5).relu()
+    grads = truth.sample_gradients(model, lambda net: net(x.double()).square().mean(1))
+    truth.check_backward(model, grads, lambda _: model(x.to_sparse()).square().mean())
+
+
 def test_inputs_without_a_tensor_need_a_declared_batch():
     model, x, y = zoo.build("perceptron", 5)
     grads = truth.classifier_gradients(model, x, y)

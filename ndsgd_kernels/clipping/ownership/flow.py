@@ -145,6 +145,10 @@ def _matmul(vertex: Vertex, shape: Shape, axis: int) -> Axes:
     return [_broadcast_axis(vertex, 0, shape, axis), *factors]
 
 
+def _grouped_matmul(vertex: Vertex, shape: Shape, axis: int) -> Axes:
+    return [0, None] if len(shape) == 2 and axis == 0 else None
+
+
 def _attention(vertex: Vertex, shape: Shape, axis: int) -> Axes:
     if axis >= len(shape) - 2:
         return None
@@ -172,4 +176,5 @@ _RULES: dict[str, AxisRule] = {
     **dict.fromkeys(("Embedding", "EmbeddingBag"), _embedding),
     "ConstantPadNd": _pad,
     "Index": _index,
+    "GroupedMm": _grouped_matmul,
 }

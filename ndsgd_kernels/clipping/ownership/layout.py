@@ -39,8 +39,10 @@ class Layout:
             below = through
         return None
 
-    def slot_owners(self, device: torch.device) -> Tensor:
-        return torch.arange(self.slots, device=device) if self.owners is None else self.owners
+    def row_owners(self, rows: int, width: int, device: torch.device) -> Tensor:
+        """The owner of each of these rows, of which `width` make one run."""
+        slots = torch.arange(rows, device=device) // width % self.slots
+        return slots if self.owners is None else self.owners[slots]
 
     def spread(self, values: Tensor, shape: Shape) -> Tensor:
         """One value per sample, as a tensor that broadcasts to `shape`."""
@@ -62,16 +64,21 @@ class Layout:
                 return tensor.view(self.slots, width, *tensor.shape[1:])
             parts = tensor.unflatten(axis, (-1, self.slots, width))
             return parts.movedim(axis + 1, 0).flatten(axis + 1, axis + 2)
-        rows = torch.arange(tensor.shape[axis], device=tensor.device)
-        mine = self.owners[rows // width % self.slots] == torch.arange(batch).to(rows)[:, None]
-        present, order = mine.sort(dim=1, descending=True, stable=True)
-        most = max(1, int(mine.sum(1).max()))
-        picked = tensor.movedim(axis, 0)[order[:, :most]]
-        picked[~present[:, :most]] = 0
-        return picked.movedim(1, axis + 1)
+        owners = self.row_owners(tensor.shape[axis], width, tensor.device)
+        return gather_rows(tensor.movedim(axis, 0), owners, batch).movedim(1, axis + 1)
 
     def _outer(self, shape: Shape) -> int:
         return math.prod(shape) // (self.slots * self.run)
+
+
+def gather_rows(rows: Tensor, owners: Tensor, count: int) -> Tensor:
+    """[count, most, ...]: the rows of each owner, padded with zeros."""
+    owners, order = owners.sort(stable=True)
+    owned = owners != NOBODY
+    owners, order = owners[owned], order[owned]
+    places = torch.arange(len(owners), device=owners.device) - torch.searchsorted(owners, owners)
+    most = int(places.max()) + 1 if len(places) else 1
+    return rows.new_zeros(count, most, *rows.shape[1:]).index_put_((owners, places), rows[order])
 
 
 def merge(first: Layout, second: Layout, shape: Shape) -> Layout | None:
@@ -82,11 +89,11 @@ def merge(first: Layout, second: Layout, shape: Shape) -> Layout | None:
     if owners is None:
         return None
     run = math.gcd(first.run, second.run)
-    starts = torch.arange(0, math.prod(shape), run, device=owners.device)
-    a, b = (x.slot_owners(owners.device)[starts // x.run % x.slots] for x in (first, second))
+    slots = math.prod(shape) // run
+    a, b = (each.row_owners(slots, each.run // run, owners.device) for each in (first, second))
     if ((a != b) & (a != NOBODY) & (b != NOBODY)).any():
         return None
-    return Layout(len(starts), run, torch.maximum(a, b))
+    return Layout(slots, run, torch.maximum(a, b))
 
 
 def from_owners(owners: Tensor) -> Layout:

@@ -54,9 +54,10 @@ class Lineage:
         if len(vertex.inputs) == 1:
             return False
         operands = self.operands(vertex)
-        if len(operands) == len(vertex.inputs) or vertex.kind == "Stack":
-            return False
         shape = vertex.shapes[0]
+        is_list = vertex.kind in ("Stack", "Cat") and len(shape) == 1
+        if len(operands) == len(vertex.inputs) or is_list:
+            return False
         if vertex.kind in ("MseLoss", "SmoothL1Loss", "HuberLoss", "Dist"):
             return False
         if vertex.kind not in kinds.ELEMENTWISE:

@@ -25,8 +25,8 @@ def find_batch(lineage: Lineage, declared: Batch | None) -> Batch:
         raise outside_forward(name)
     if len(batches) == 1:
         raise ClippingError(
-            f"the model got no tensor with a batch axis, so the samples of {name} are unknown. "
-            "Call clipper.declare_batch(size) before this backward"
+            f"the model's first input is not a tensor with a batch axis, so the samples of {name} "
+            "are unknown. Call clipper.declare_batch(size) before this backward"
         )
     raise ClippingError(
         f"{name} is used by {len(batches)} forward passes in one backward. If they saw different "

@@ -6,10 +6,17 @@ A fast rule is a module with the node `KINDS` it knows, `accepts(site)` and
 
 from types import ModuleType
 
-from ndsgd_kernels.clipping.rules import broadcast, convolution, embedding, matmul, normalisation
+from ndsgd_kernels.clipping.rules import (
+    broadcast,
+    convolution,
+    embedding,
+    experts,
+    matmul,
+    normalisation,
+)
 
 FAST_RULES: dict[str, ModuleType] = {
     kind: rule
-    for rule in (broadcast, convolution, embedding, matmul, normalisation)
+    for rule in (broadcast, convolution, embedding, experts, matmul, normalisation)
     for kind in rule.KINDS
 }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels.clipping.rules.site import Grads, Site
-from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads, scale_samples
+from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads, is_worth_forming, scale_samples
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
 from ndsgd_kernels.ops.conv_squares import conv_squares
 
@@ -52,7 +52,7 @@ class Patches:
         )[1]
 
     def compact(self) -> SampleGrads:
-        if len(self.x) * self.shape.numel() > self.x.numel() + self.grad.numel():
+        if not is_worth_forming(len(self.x) * self.shape.numel(), self.x, self.grad):
             return self
         return Dense(*conv_sample_grads(self.x, self.grad, *self.geometry))
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from ndsgd_kernels.clipping.ownership.kinds import MATMULS
 from ndsgd_kernels.clipping.rules import broadcast
 from ndsgd_kernels.clipping.rules.site import Grads, Site
-from ndsgd_kernels.clipping.sample_grads import Dense, Outer, SampleGrads
+from ndsgd_kernels.clipping.sample_grads import Outer, SampleGrads, Stacked
 
 KINDS = tuple(MATMULS)
 
@@ -29,14 +29,14 @@ def sample_grads(site: Site, grad: Tensor) -> Grads:
 
 def _factor(site: Site, index: int, grad: Tensor, is_left: bool) -> SampleGrads:
     vertex = site.vertex
-    data = vertex.saved(MATMULS[vertex.kind][is_left])
+    data = vertex.saved(MATMULS[vertex.kind][is_left]).to_dense()
     grad = grad[:, None] if grad.ndim == 1 else grad
     # Both become [B, (stack,) T, features], with T the rows that the product sums over.
     rows, columns = (grad.mT, data.mT) if is_left else (data, grad)
     rows, columns = (site.by_sample(each, each.ndim - 2) for each in (rows, columns))
     if rows.ndim == 4:
         if rows.shape[1] > 1:
-            return Dense(rows.mT @ columns)
+            return Stacked(rows, columns)
         rows, columns = rows[:, 0], columns[:, 0]
     # Linear multiplies by weight.T: sum in the weight's own order, so that .grad needs no copy.
     flipped = vertex.source(index)[0].kind == "T"
