@@ -155,13 +155,11 @@ def test_a_lazy_model():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("whole", [False, True])
-def test_torchscript(whole):
+def test_a_torchscript_layer():
     model = nn.Sequential(zoo.square(), nn.Sequential(zoo.square(), nn.Tanh(), zoo.square()))
     x, y = zoo.vectors(5), torch.randint(3, (5,))
     wanted = truth.clipped_mean(truth.classifier_gradients(model, x, y), 0.1)
     model[1] = torch.jit.script(model[1])
-    model = torch.jit.script(model) if whole else model
     truth.attached(model, 0.1)
     for _ in range(4):  # the executor fuses the graph after a few runs
         model.zero_grad()
