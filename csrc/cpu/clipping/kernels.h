@@ -18,7 +18,7 @@ void add_noise(const Views& tensors, const std::vector<double>& scales,
 void sample_squares(const Views& grads, const View& squares);
 void per_sample_norms(const Views& grads, const View& norms);
 void weighted_sum(const Views& grads, const View& weights, const Views& sums);
-void clip_accumulate(const Views& grads, double max_grad_norm, double std,
+void clip_accumulate(const Views& grads, double max_grad_norm, double deviation,
                      const std::optional<View>& state, const Views& sums);
 
 void outer_squares(const View& a, const View& g, const View& squares);

@@ -85,10 +85,10 @@ void draw(uint64_t block, uint64_t seed, uint64_t step, float* z) {
 }
 
 template <class T>
-void scale_and_add(T* values, const float* z, int64_t count, Acc<T> scale, Acc<T> std) {
+void scale_and_add(T* values, const float* z, int64_t count, Acc<T> scale, Acc<T> deviation) {
   constexpr int kCount = kLanes<Acc<T>>;
   const auto noise = [&](int64_t i) {
-    return std * __builtin_convertvector(load_as<Vec<float, kCount>>(z + i), Vec<Acc<T>>);
+    return deviation * __builtin_convertvector(load_as<Vec<float, kCount>>(z + i), Vec<Acc<T>>);
   };
   int64_t i = 0;
   for (; i + kCount <= count; i += kCount) {
@@ -101,14 +101,14 @@ void scale_and_add(T* values, const float* z, int64_t count, Acc<T> scale, Acc<T
 
 }  // namespace
 
-void Noise::add(Data values, int64_t count, double scale, double std, uint64_t offset) const {
+void Noise::add(Data values, int64_t count, double scale, double deviation, uint64_t offset) const {
   alignas(64) float z[kBatch + L] = {};
   with_float_type(values.dtype, [&](auto type) {
     for (int64_t done = 0; done < count;) {
       const int64_t skipped = (offset + done) % philox::kBlock;
       const int64_t length = std::min(count - done, kBatch - skipped);
-      if (std != 0) draw((offset + done) / philox::kBlock, seed_, step_, z);
-      scale_and_add(values.as<decltype(type)>() + done, z + skipped, length, scale, std);
+      if (deviation != 0) draw((offset + done) / philox::kBlock, seed_, step_, z);
+      scale_and_add(values.as<decltype(type)>() + done, z + skipped, length, scale, deviation);
       done += length;
     }
   });

@@ -10,8 +10,8 @@ class Noise {
   explicit Noise(const View& state)
       : seed_(state.as<int64_t>()[0]), step_(state.as<int64_t>()[state.stride[0]]) {}
 
-  // values[i] = scale·values[i] + std·z[offset + i], on the calling thread.
-  void add(Data values, int64_t count, double scale, double std, uint64_t offset) const;
+  // values[i] = scale·values[i] + deviation·z[offset + i], on the calling thread.
+  void add(Data values, int64_t count, double scale, double deviation, uint64_t offset) const;
 
  private:
   uint64_t seed_, step_;

@@ -10,7 +10,6 @@ namespace nk {
 namespace {
 
 constexpr int64_t kTaskElements = 1 << 17;
-
 constexpr int64_t kCutsForThreads = 4;
 
 // Samples up to this size are added in batches, while they are still in the core's cache from being
@@ -42,8 +41,7 @@ int workers_for_all(const Pieces& pieces) {
   return workers_for((pieces.samples() + 1.0) * pieces.sample_elements());
 }
 
-// The root of a sample's `square`. If a float64 sample left that type's range, it is measured
-// again.
+// The root of a sample's `square`, measured again if a float64 sample left that type's range.
 double norm(const Pieces& pieces, int64_t sample, double square) {
   const bool overflowed = std::isinf(square);
   if (!pieces.any_float64() || !(overflowed || square < 1e-280)) return std::sqrt(square);
@@ -70,7 +68,7 @@ void clip_weights(const Pieces& pieces, SampleRange range, double max_grad_norm,
 
 // Writes the results. `add_terms(piece, sums)` adds up a piece, from zero, in memory order.
 template <class AddTerms>
-void write_sums(const Pieces& pieces, int64_t terms, const Views& results, double std,
+void write_sums(const Pieces& pieces, int64_t terms, const Views& results, double deviation,
                 const std::optional<View>& state, AddTerms&& add_terms) {
   Sizes offsets{0};
   for (const View& result : results) {
@@ -81,7 +79,7 @@ void write_sums(const Pieces& pieces, int64_t terms, const Views& results, doubl
   // Noise is counted in row-major order. A tensor that is stored in another gets it afterwards.
   std::vector<double> owed(results.size());
   for (size_t t = 0; state && t < results.size(); ++t)
-    if (!is_empty(results[t]) && !pieces.axes(t).dense(&Axis::to)) owed[t] = std;
+    if (!is_empty(results[t]) && !pieces.axes(t).dense(&Axis::to)) owed[t] = deviation;
 
   const int workers = workers_for((terms + 1.0) * pieces.sample_elements());
   parallel_tasks(pieces.count(), workers, [&](int64_t p, int) {
@@ -92,19 +90,20 @@ void write_sums(const Pieces& pieces, int64_t terms, const Views& results, doubl
       std::fill_n(sums.get(), piece.count, zero);
       add_terms(piece, sums.get());
       if (state && !owed[piece.tensor])
-        Noise(*state).add(sums.get(), piece.count, 1, std, offsets[piece.tensor] + box.to);
+        Noise(*state).add(sums.get(), piece.count, 1, deviation, offsets[piece.tensor] + box.to);
       copy(Data(results[piece.tensor]) + box.to, sums.get(), box.axes.packed(&Axis::from));
     });
   });
   if (state) add_noise(results, std::vector<double>(results.size(), 1), owed, offsets, *state);
 }
 
-void write_weighted(const Views& grads, const double* weights, const Views& results, double std = 0,
-                    const std::optional<View>& state = {}) {
+void write_weighted(const Views& grads, const double* weights, const Views& results,
+                    double deviation = 0, const std::optional<View>& state = {}) {
   const Pieces pieces(grads, kCutsForThreads);
-  write_sums(pieces, pieces.samples(), results, std, state, [&](const Piece& piece, void* sums) {
-    pieces.add(piece, {0, pieces.samples()}, weights, sums);
-  });
+  write_sums(pieces, pieces.samples(), results, deviation, state,
+             [&](const Piece& piece, void* sums) {
+               pieces.add(piece, {0, pieces.samples()}, weights, sums);
+             });
 }
 
 // Sets `sums` to the sum of the clipped samples in `range`.
@@ -141,7 +140,7 @@ void weighted_sum(const Views& grads, const View& weights, const Views& sums) {
   write_weighted(grads, values.data(), sums);
 }
 
-void clip_accumulate(const Views& grads, double max_grad_norm, double std,
+void clip_accumulate(const Views& grads, double max_grad_norm, double deviation,
                      const std::optional<View>& state, const Views& sums) {
   const Pieces pieces(grads);
   const int64_t samples = pieces.samples(), bytes = pieces.sums_bytes();
@@ -150,7 +149,7 @@ void clip_accumulate(const Views& grads, double max_grad_norm, double std,
   if (samples < kSamplesPerTeam || bytes > kCachedSampleBytes || !pieces.all_dense()) {
     std::vector<double> weights(samples);
     clip_weights(pieces, {0, samples}, max_grad_norm, workers, weights.data());
-    return write_weighted(grads, weights.data(), sums, std, state);
+    return write_weighted(grads, weights.data(), sums, deviation, state);
   }
 
   // Each team of samples has a thread and its own sums. Their number follows from the shapes alone.
@@ -162,7 +161,7 @@ void clip_accumulate(const Views& grads, double max_grad_norm, double std,
     clip_in_batches(pieces, {t * team, std::min(team, samples - t * team)}, max_grad_norm,
                     team_sums.get() + t * bytes);
   });
-  write_sums(pieces, teams, sums, std, state, [&](const Piece& piece, auto* total) {
+  write_sums(pieces, teams, sums, deviation, state, [&](const Piece& piece, auto* total) {
     for (int64_t t = 0; t < teams; ++t) {
       const auto* part =
           reinterpret_cast<decltype(total)>(team_sums.get() + t * bytes + piece.sums_at);

@@ -10,7 +10,7 @@
 namespace nk {
 
 // Elements summed in the lanes of one float32 vector before the sum moves to float64.
-constexpr int64_t kSquaresStrip = 2048;
+constexpr int64_t kSquaresStrip = 128 * kLanes<float>;
 
 template <class T>
 double wide_squares(const T* values, int64_t count) {

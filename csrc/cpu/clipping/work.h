@@ -1,5 +1,5 @@
-// Threading for the clipping kernels. How work is cut never changes the order of a sum, so results
-// do not depend on the thread count.
+// Threading for the clipping kernels. The order of every sum follows from the shapes alone, so
+// results do not depend on the thread count.
 #pragma once
 
 #include <numeric>
