@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: demo test lint bench test-triton-3.6 gpu-check gpu-sweep
+.PHONY: demo test lint bench sanitize test-triton-3.6 gpu-check gpu-sweep
 
 demo: $(VENV)/.train
 	$(BIN)/ndsgd demo
@@ -19,6 +19,19 @@ lint: $(VENV)/.train $(VENV)/.lint
 
 bench: $(VENV)/.train $(VENV)/.bench
 	$(BIN)/python -m pytest bench
+
+# Builds the C++ with AddressSanitizer and UBSan apart from the normal build, and runs the ops' tests
+# on each instruction set. Python itself is not instrumented, so the runtimes are preloaded.
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZED := build/sanitize
+sanitize: $(VENV)/.train $(VENV)/.test
+	$(BIN)/python -m pip install --quiet setuptools pybind11
+	CPPFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" NDSGD_BUILD_TARGETS=baseline,avx2,avx512 \
+		$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 NDSGD_SANITIZED=$(SANITIZED)/lib \
+		$(BIN)/pytest -o "pythonpath=$(SANITIZED)/lib ." --capture=sys tests/ops \
+		tests/backends/test_cpu_search.py -k "cpu and not compile and not billion"
 
 # The oldest supported Triton, kept beside the environment's own.
 test-triton-3.6: $(VENV)/.train $(VENV)/.test $(VENV)/triton-3.6

@@ -5,6 +5,15 @@ from ndsgd_kernels.clipping.clipper import Clipper, attach
 from ndsgd_kernels.clipping.errors import ClippingError
 from ndsgd_kernels.clipping.sampling import PoissonSampler
 from ndsgd_kernels.clipping.settings import annealed_sigma
+from ndsgd_kernels.dimension.estimators import (
+    intrinsic_dimension,
+    local_dimension,
+    pooled_dimension,
+    two_nn,
+)
+from ndsgd_kernels.dimension.monitor import LIDMonitor
+from ndsgd_kernels.dimension.regularizer import lid_regularizer
+from ndsgd_kernels.dimension.sharded import sharded_knn, sharded_lid
 from ndsgd_kernels.noisy_labels.audit import LabelAudit, Suspects
 from ndsgd_kernels.noisy_labels.auto import Auto
 from ndsgd_kernels.noisy_labels.corruption import check_noise_matrix, corrupt_labels, noise_matrix
@@ -33,6 +42,7 @@ __all__ = [
     "ClippingError",
     "ForwardCorrection",
     "Indexed",
+    "LIDMonitor",
     "LabelAudit",
     "LimitedGD",
     "PoissonSampler",
@@ -47,10 +57,17 @@ __all__ = [
     "corrupt_labels",
     "critical_sample_ratio",
     "evaluating",
+    "intrinsic_dimension",
     "knn",
     "layer_lid",
     "lid",
+    "lid_regularizer",
+    "local_dimension",
     "noise_matrix",
     "per_sample_norms",
+    "pooled_dimension",
+    "sharded_knn",
+    "sharded_lid",
     "symmetric_cross_entropy",
+    "two_nn",
 ]

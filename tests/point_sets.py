@@ -1,6 +1,7 @@
 """Hostile point sets, and the float64 search that results are judged against."""
 
 import math
+from decimal import Decimal
 
 import torch
 
@@ -93,9 +94,10 @@ def assert_exact(found, x, reference=None, same_indices=False):
 
 
 def hill(distances):
-    """The definition, row by row, in Python floats."""
+    """The definition, row by row, in 28 digits."""
     estimates = []
     for row in distances.tolist():
-        logs = [math.log(row[-1]) - math.log(r) for r in row if r > 0 and math.isfinite(row[-1])]
-        estimates.append(len(logs) / sum(logs) if sum(logs) else math.nan)
+        counted = [r for r in row if r > 0] if math.isfinite(row[-1]) else []
+        total = sum((Decimal(row[-1]) / Decimal(r)).ln() for r in counted)
+        estimates.append(len(counted) / float(total) if total else math.nan)
     return torch.tensor(estimates, dtype=torch.float64)

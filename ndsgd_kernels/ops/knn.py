@@ -1,5 +1,6 @@
 """Exact k nearest neighbours."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,9 +41,21 @@ def knn(
         progress: Called now and then with the share of the search that is done.
     """
     distances, indices = search.search(_knn, x, k, reference, batched, metric, progress)
-    if metric == "cosine":
-        distances = (distances.square() / 2).to(accumulator(x.dtype))
-    return distances, indices
+    return cosine_distances(distances, x.dtype) if metric == "cosine" else distances, indices
+
+
+def cosine_distances(chords: Tensor, input_dtype: torch.dtype) -> Tensor:
+    """1 - cos, from the distances between unit vectors."""
+    return (chords.square() / 2).to(accumulator(input_dtype))
+
+
+def pull_back(
+    grad: Tensor, x: Tensor, reference: Tensor | None, found: Sequence[Tensor], to_reference: bool
+) -> tuple[Tensor, Tensor]:
+    """Gradients for `x` and `reference`, given `grad` for the distances that were `found`."""
+    if torch.is_grad_enabled():  # create_graph: the formula can be differentiated again
+        return search.run_backward(formula.knn_backward, grad, x, reference, found, to_reference)
+    return _knn_backward(grad, x, reference, *found, to_reference)
 
 
 def _fake(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
@@ -78,12 +91,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, reference, *found = ctx.saved_tensors
     to_reference = reference is not None and ctx.needs_input_grad[1]
-    if torch.is_grad_enabled():  # create_graph: the formula can be differentiated again
-        to_x, to_y = search.run_backward(
-            formula.knn_backward, grad, x, reference, found, to_reference
-        )
-    else:
-        to_x, to_y = _knn_backward(grad, x, reference, *found, to_reference)
+    to_x, to_y = pull_back(grad, x, reference, found, to_reference)
     return to_x, to_y if to_reference else None, None
 
 

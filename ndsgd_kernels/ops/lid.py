@@ -1,5 +1,6 @@
 """The Hill estimate of local intrinsic dimensionality, fused with the neighbour search."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,9 +8,9 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.ops import search
+from ndsgd_kernels.ops.knn import pull_back
 from ndsgd_kernels.ops.library import LIBRARY, define
 from ndsgd_kernels.ops.search import Metric
-from python_fallback.knn import knn_backward
 from python_fallback.lid import hill_backward
 from python_fallback.precision import accumulator
 from python_fallback.progress import Progress
@@ -31,8 +32,20 @@ def lid(
     between the rows at unit length, so the result is the dimension of their directions. The
     arguments are those of `knn`.
     """
-    estimates = search.search(_lid, x, k, reference, batched, metric, progress)[0]
+    estimates = lid_and_distances(x, k, reference, batched, metric, progress)[0]
     return estimates.to(accumulator(x.dtype)) if metric == "cosine" else estimates
+
+
+def lid_and_distances(
+    x: Tensor,
+    k: int,
+    reference: Tensor | None,
+    batched: bool,
+    metric: Metric,
+    progress: Progress | None,
+) -> Sequence[Tensor]:
+    """The estimates and the distances behind them, both in the precision of the search."""
+    return search.search(_lid, x, k, reference, batched, metric, progress)[:2]
 
 
 def _fake(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,12 +93,10 @@ def _backward(
         grad = torch.zeros_like(estimates)
     if by_distance is None and not torch.is_grad_enabled():
         to_x, to_y = _lid_backward(grad, x, reference, estimates, distances, indices, to_reference)
-    else:  # a second derivative, or the graph for one
+    else:
         total = hill_backward(grad, estimates, distances)
         total = total if by_distance is None else total + by_distance
-        to_x, to_y = search.run_backward(
-            knn_backward, total, x, reference, (distances, indices), to_reference
-        )
+        to_x, to_y = pull_back(total, x, reference, (distances, indices), to_reference)
     return to_x, to_y if to_reference else None, None
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from ndsgd_kernels.ops.library import check_floats, check_same_device
 from python_fallback.precision import accumulator, widest
@@ -25,7 +26,21 @@ def search(
     metric: Metric,
     progress: Progress | None,
 ) -> Sequence[Tensor]:
-    """Call a search op with the public arguments. Cosine searches the rows' `directions`."""
+    """Call a search op with the public arguments."""
+    check_arguments(x, k, reference, batched, metric)
+    x, reference = in_metric(x, reference, metric)
+    if progress is None:
+        return op(x, reference, k)
+    if not callable(progress):
+        raise TypeError(f"progress must be a function of the share done, got {progress!r}")
+    with reporting_to(progress):
+        return op(x, reference, k)
+
+
+def check_arguments(
+    x: Tensor, k: int, reference: Tensor | None, batched: bool, metric: Metric
+) -> None:
+    """The checks that must come before an op, whose schema would hide the cause."""
     check_points("x", x, batched)
     if reference is not None:
         check_points("reference", reference, batched)
@@ -34,16 +49,20 @@ def search(
         raise TypeError(f"k must be an integer, got {k!r}")
     if not -MAX_ROWS <= k <= MAX_ROWS:
         raise ValueError(f"k is out of range: {k}")
-    if metric == "cosine":
-        x, reference = directions(x), None if reference is None else directions(reference)
-    elif metric != "euclidean":
+    if metric not in ("euclidean", "cosine"):
         raise ValueError(f"metric must be 'euclidean' or 'cosine', got {metric!r}")
-    if progress is None:
-        return op(x, reference, k)
-    if not callable(progress):
-        raise TypeError(f"progress must be a function of the share done, got {progress!r}")
-    with reporting_to(progress):
-        return op(x, reference, k)
+    # A registered op would drop the tangent without a word.
+    if unpack_dual(x).tangent is not None or (
+        reference is not None and unpack_dual(reference).tangent is not None
+    ):
+        raise NotImplementedError("knn and lid have no forward-mode derivative; use backward")
+
+
+def in_metric(x: Tensor, reference: Tensor | None, metric: Metric) -> tuple[Tensor, Tensor | None]:
+    """Points whose Euclidean distances are in the order of the metric's."""
+    if metric == "euclidean":
+        return x, reference
+    return directions(x), None if reference is None else directions(reference)
 
 
 def directions(x: Tensor) -> Tensor:

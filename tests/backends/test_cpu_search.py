@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -179,3 +180,11 @@ def test_progress_rises_and_its_errors_reach_the_caller():
         endless_search("reference", progress=record)
     assert 0 <= shares[0] <= shares[1] <= shares[2] < 1
     assert shares[2] > 0
+
+
+@pytest.mark.skipif("NDSGD_SANITIZED" not in os.environ, reason="part of `make sanitize`")
+def test_the_sanitized_build_is_the_one_under_test():
+    folder = os.path.abspath(os.environ["NDSGD_SANITIZED"])
+    for module in on_each_target(cpu.native):
+        assert module.__file__.startswith(folder)
+        assert b"__asan_init" in Path(module.__file__).read_bytes()

@@ -19,17 +19,17 @@ Real hill(const Real* distances, int64_t k) {
   const double farthest = distances[k - 1];
   if (!std::isfinite(farthest)) return kNaN;
   const int64_t zeros = leading_zeros(distances, k);
-  double sum = 0, product = 1;
+  double sum = 0, excess = 0;  // the product less 1, which keeps the digits of ratios near 1
   for (int64_t i = zeros; i < k; ++i) {
-    const double longer = product * (farthest / distances[i]);
-    if (longer < 1e300) {
-      product = longer;
+    const double more = (farthest - distances[i]) / distances[i];
+    if (const double grown = excess * (1 + more) + more; grown < 1e300) {
+      excess = grown;
     } else {
-      sum += std::log(product) + (std::log(farthest) - std::log(double{distances[i]}));
-      product = 1;
+      sum += std::log1p(excess) + (std::log(farthest) - std::log(double{distances[i]}));
+      excess = 0;
     }
   }
-  sum += std::log(product);
+  sum += std::log1p(excess);
   return sum > 0 ? static_cast<Real>((k - zeros) / sum) : kNaN;
 }
 

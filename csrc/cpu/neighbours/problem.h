@@ -24,15 +24,15 @@ constexpr int64_t padded(int64_t total, int64_t size) { return pieces(total, siz
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : bytes_(new char[count * sizeof(T) + kLine]) {
-    data_ = reinterpret_cast<T*>(bytes_.get() + (-uintptr_t(bytes_.get()) % kLine));
-  }
-  operator T*() const { return data_; }
+  explicit Buffer(int64_t count) : data_(static_cast<T*>(operator new(count * sizeof(T), kLine))) {}
+  operator T*() const { return data_.get(); }
 
  private:
-  static constexpr size_t kLine = 64;
-  std::unique_ptr<char[]> bytes_;
-  T* data_;
+  static constexpr std::align_val_t kLine{64};
+  struct Release {
+    void operator()(T* data) const { operator delete(data, kLine); }
+  };
+  std::unique_ptr<T, Release> data_;
 };
 
 // Set `set` of a [sets, count, width] tensor whose last stride is 1.

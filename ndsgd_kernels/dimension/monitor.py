@@ -1,0 +1,86 @@
+"""Records the LID of named layers during any training run."""
+
+import functools
+from collections.abc import Iterable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from ndsgd_kernels.dimension.estimators import pooled_dimension
+from ndsgd_kernels.dimension.regularizer import batch_lid
+from ndsgd_kernels.noisy_labels.layer_lid import find_layer
+from ndsgd_kernels.noisy_labels.passes import first_tensor
+
+
+class LIDMonitor:
+    """Records the mean LID of each named layer's output, within the batch, as the model trains.
+
+    Calls in eval mode are ignored, and so are those that checkpointing repeats. Recording changes
+    no output or gradient, and does not wait for a GPU.
+
+    Args:
+        model: Any module. Attach the monitor before a compiled model's first call.
+        layers: Names as in `model.named_modules()`. A layer's output has the samples on its first
+            axis; of a tuple or a dict, the first item counts.
+        k: The number of neighbours; lower in a batch too short for it.
+        every: Record one call in this many, from the first.
+    """
+
+    def __init__(
+        self, model: nn.Module, layers: str | Iterable[str], k: int = 20, every: int = 1
+    ) -> None:
+        if not isinstance(k, int) or k < 2:
+            raise ValueError(f"k must be an integer of at least 2, got {k!r}")
+        if not isinstance(every, int) or every < 1:
+            raise ValueError(f"every must be a positive integer, got {every!r}")
+        names = [layers] if isinstance(layers, str) else list(layers)
+        modules = {name: find_layer(model, name) for name in names}
+        if not modules:
+            raise ValueError("layers must name at least one layer")
+        self.k, self.every = k, every
+        self._calls = dict.fromkeys(modules, 0)
+        self._values: dict[str, list[float]] = {name: [] for name in modules}
+        self._unread: dict[str, list[Tensor]] = {name: [] for name in modules}
+        self._hooks = [
+            module.register_forward_hook(functools.partial(self._hook, name))
+            for name, module in modules.items()
+        ]
+
+    @property
+    def history(self) -> dict[str, list[float]]:
+        """Each layer's values: item i is of its call i * every, and NaN if that had no estimate."""
+        for name, unread in self._unread.items():
+            self._values[name] += [value.item() for value in unread]
+            unread.clear()
+        return {name: list(values) for name, values in self._values.items()}
+
+    def detach(self) -> None:
+        """Stop recording and leave the model as it was. The history stays."""
+        for hook in self._hooks:
+            hook.remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+    def _hook(self, name: str, module: nn.Module, _: object, output: object) -> None:
+        if module.training:
+            # Compiled code would be specialised on the counters, and compiled again at each step.
+            compiling = torch.compiler.is_compiling()
+            (torch.compiler.disable(self._record) if compiling else self._record)(name, output)
+
+    def _record(self, name: str, output: object) -> None:
+        if ModuleTracker().is_bw:
+            return
+        call, self._calls[name] = self._calls[name], self._calls[name] + 1
+        if call % self.every:
+            return
+        value = pooled_dimension(batch_lid(first_tensor(output).detach(), self.k))
+        if value.is_cpu:
+            self._values[name].append(value.item())
+        else:
+            self._unread[name].append(value)
