@@ -54,6 +54,17 @@ def _lengths(vectors: Tensor) -> Tensor:
     return (vectors / unit[..., None]).square_().sum(-1).sqrt() * unit
 
 
+def with_graph(distances: Tensor, indices: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """The same distances, differentiable in `x` and `y` by any means, at N·k·D memory."""
+    counts = (distances > 0) & distances.isfinite()
+    rows = indices.clamp(min=0).flatten(-2)[..., None].expand(*x.shape[:-2], -1, x.shape[-1])
+    ends = y.expand(*x.shape[:-2], -1, -1).gather(-2, rows).unflatten(-2, indices.shape[-2:])
+    offsets = (x[..., None, :].to(distances.dtype) - ends).where(counts[..., None], 1)
+    unit = distances.where(counts, 1)
+    lengths = torch.linalg.vector_norm(offsets / unit[..., None], dim=-1)
+    return distances + (lengths - lengths.detach()) * unit
+
+
 def knn_backward(
     grad: Tensor,
     x: Tensor,

@@ -1,8 +1,8 @@
 """Records the LID of named layers during any training run."""
 
 import functools
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from ndsgd_kernels.dimension.estimators import pooled_dimension
 from ndsgd_kernels.dimension.regularizer import batch_lid
 from ndsgd_kernels.noisy_labels.layer_lid import find_layer
 from ndsgd_kernels.noisy_labels.passes import first_tensor
+
+VERSION = 1
 
 
 class LIDMonitor:
@@ -55,6 +57,18 @@ class LIDMonitor:
             self._values[name] += [value.item() for value in unread]
             unread.clear()
         return {name: list(values) for name, values in self._values.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": VERSION, "history": self.history, "calls": dict(self._calls)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != VERSION or not {"history", "calls"} <= state.keys():
+            raise ValueError(f"state is not a version {VERSION} state of LIDMonitor")
+        if state["calls"].keys() != self._calls.keys():
+            raise ValueError(f"state is of layers {list(state['calls'])}, not {list(self._calls)}")
+        self._calls = dict(state["calls"])
+        self._values = {name: list(state["history"][name]) for name in self._calls}
+        self._unread = {name: [] for name in self._calls}
 
     def detach(self) -> None:
         """Stop recording and leave the model as it was. The history stays."""

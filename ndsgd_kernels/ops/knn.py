@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels import backends
-from ndsgd_kernels.ops import search
+from ndsgd_kernels.ops import routing, search
 from ndsgd_kernels.ops.library import LIBRARY, define
 from ndsgd_kernels.ops.search import Metric
 from python_fallback import knn as formula
@@ -40,8 +40,17 @@ def knn(
             "cosine" it counts as non-finite.
         progress: Called now and then with the share of the search that is done.
     """
-    distances, indices = search.search(_knn, x, k, reference, batched, metric, progress)
+    distances, indices = search.search(find, x, k, reference, batched, metric, progress)
     return cosine_distances(distances, x.dtype) if metric == "cosine" else distances, indices
+
+
+def find(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    """The Euclidean search, by the route that suits the caller."""
+    if not routing.is_transformed():
+        return (_run if search.is_unobserved(x, reference) else _knn)(x, reference, k)
+    # torch.func cannot use a registered backward, so the distances get a graph of plain PyTorch.
+    distances, indices = _knn(x.detach(), None if reference is None else reference.detach(), k)
+    return formula.with_graph(distances, indices, x, x if reference is None else reference), indices
 
 
 def cosine_distances(chords: Tensor, input_dtype: torch.dtype) -> Tensor:
@@ -84,6 +93,18 @@ def _run_backward(
     return search.run_backward(kernel, grad, x, reference, (distances, indices), to_reference)
 
 
+def _vmap(
+    info: Any, axes: Sequence[int | None], x: Tensor, reference: Tensor | None, k: int
+) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
+    x = x.expand(info.batch_size, *x.shape) if axes[0] is None else x.movedim(axes[0], 0)
+    if reference is not None and (axes[1] is not None or reference.ndim > 2):
+        reference = reference[None] if axes[1] is None else reference.movedim(axes[1], 0)
+        while reference.ndim < x.ndim:
+            reference = reference.unsqueeze(1)
+        reference = reference.expand(*x.shape[:-2], -1, -1)
+    return _knn(x, reference, k), (0, 0)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:2], *output)
 
@@ -103,3 +124,4 @@ _knn_backward = define(
     lambda grad, x, reference, *rest: search.zero_gradients(x, reference, rest[-1]),
 )
 torch.library.register_autograd(_knn, _backward, setup_context=_save, lib=LIBRARY)
+torch.library.register_vmap(_knn, _vmap, lib=LIBRARY)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels import backends
-from ndsgd_kernels.ops import search
-from ndsgd_kernels.ops.knn import pull_back
+from ndsgd_kernels.ops import routing, search
+from ndsgd_kernels.ops.knn import find, pull_back
 from ndsgd_kernels.ops.library import LIBRARY, define
 from ndsgd_kernels.ops.search import Metric
-from python_fallback.lid import hill_backward
+from python_fallback.lid import hill, hill_backward
 from python_fallback.precision import accumulator
 from python_fallback.progress import Progress
 
@@ -45,7 +45,15 @@ def lid_and_distances(
     progress: Progress | None,
 ) -> Sequence[Tensor]:
     """The estimates and the distances behind them, both in the precision of the search."""
-    return search.search(_lid, x, k, reference, batched, metric, progress)[:2]
+    return search.search(_estimate, x, k, reference, batched, metric, progress)
+
+
+def _estimate(x: Tensor, reference: Tensor | None, k: int) -> Sequence[Tensor]:
+    if not routing.is_transformed():
+        return (_run if search.is_unobserved(x, reference) else _lid)(x, reference, k)[:2]
+    search.check_search(x, reference, k, least=2)
+    distances, _ = find(x, reference, k)
+    return hill(distances), distances
 
 
 def _fake(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -24,12 +24,17 @@ _PLAIN_TENSOR = _keys("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
 
 def call(op: Callable[..., Any], run: Callable[..., Any], tensors: list[Tensor], *rest: Any) -> Any:
     """`op(tensors, *rest)`, where `run` is the op's registered implementation."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transformed():
         # A registered op gives a zero tangent in silence. Plain PyTorch supports every transform.
         with backends.backend("reference"):
             return run(tensors, *rest)
     # The dispatcher takes 10 µs, which is a seventh of clipping 128 × 10,000 values.
     return (run if is_unobserved(tensors) else op)(tensors, *rest)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_unobserved(tensors: list[Tensor]) -> bool:

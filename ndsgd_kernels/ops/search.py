@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
+from ndsgd_kernels.ops import routing
 from ndsgd_kernels.ops.library import check_floats, check_same_device
 from python_fallback.precision import accumulator, widest
 from python_fallback.progress import Progress, reporting_to
@@ -37,6 +37,10 @@ def search(
         return op(x, reference, k)
 
 
+def is_unobserved(x: Tensor, reference: Tensor | None) -> bool:
+    return routing.is_unobserved([x] if reference is None else [x, reference])
+
+
 def check_arguments(
     x: Tensor, k: int, reference: Tensor | None, batched: bool, metric: Metric
 ) -> None:
@@ -51,11 +55,6 @@ def check_arguments(
         raise ValueError(f"k is out of range: {k}")
     if metric not in ("euclidean", "cosine"):
         raise ValueError(f"metric must be 'euclidean' or 'cosine', got {metric!r}")
-    # A registered op would drop the tangent without a word.
-    if unpack_dual(x).tangent is not None or (
-        reference is not None and unpack_dual(reference).tangent is not None
-    ):
-        raise NotImplementedError("knn and lid have no forward-mode derivative; use backward")
 
 
 def in_metric(x: Tensor, reference: Tensor | None, metric: Metric) -> tuple[Tensor, Tensor | None]:

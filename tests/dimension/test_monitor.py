@@ -74,6 +74,20 @@ def test_a_compiled_model_is_recorded_without_recompiling(model):
     assert monitor.history["3"] == [lid_of(output) for output in outputs]
 
 
+def test_it_resumes_from_its_state(model):
+    first = nk.LIDMonitor(model, "3", every=2)
+    model(batch())
+    second = nk.LIDMonitor(model, "3", every=2)
+    second.load_state_dict(first.state_dict())
+    model(batch()), model(batch())
+    assert len(second.history["3"]) == 2
+    assert second.history == first.history
+    with pytest.raises(ValueError, match="state is of layers"):
+        nk.LIDMonitor(model, "0").load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="version 1"):
+        second.load_state_dict(first.state_dict() | {"version": 2})
+
+
 def test_beside_clipping(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     nk.attach(model, optimizer, max_grad_norm=1.0, sigma=0.0)

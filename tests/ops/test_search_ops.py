@@ -117,9 +117,24 @@ def test_the_backward_op_checks_what_it_is_handed(position, damage):
 
 
 @OPS
-def test_forward_mode_is_refused_not_ignored(op):
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: op(x, 2), (X,), (X,))
+@pytest.mark.parametrize("reference", [None, (7, 3), (2, 7, 3)], ids=["self", "shared", "own"])
+def test_torch_func_agrees_with_autograd(op, reference):
+    x, y = points(2, 6, 3), points(*reference or (0,))
+    x.data[0, 1] = x.data[0, 0]
+
+    def run(x, y):
+        return op(x, 3, y if reference else None, batched=True)
+
+    expected = torch.autograd.functional.jacobian(run, (x, y))
+    for jacobian in (torch.func.jacfwd, torch.func.jacrev):
+        torch.testing.assert_close(jacobian(run, (0, 1))(x, y), expected)
+    xs, ys = torch.stack([x, x.sin()]), torch.stack([y, y.cos()])
+    for axes, inputs, second in [
+        ((0, 0), (xs, ys), run(xs[1], ys[1])),
+        ((1, None), (xs.movedim(0, 1), y), run(xs[1], y)),
+        ((None, 0), (x, ys), run(x, ys[1])),
+    ]:
+        torch.testing.assert_close(torch.func.vmap(run, axes)(*inputs)[1], second)
 
 
 @OPS
