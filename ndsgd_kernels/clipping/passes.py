@@ -17,7 +17,7 @@ from ndsgd_kernels.clipping.plan import Plan, Use
 from ndsgd_kernels.clipping.rules.general import Replay
 from ndsgd_kernels.clipping.rules.site import Site
 from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads, oriented
-from ndsgd_kernels.clipping.tangles import tangle_squares
+from ndsgd_kernels.clipping.tangles import join_uses, tangle_squares
 from ndsgd_kernels.ops.sample_squares import sample_squares
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
 from python_fallback.precision import accumulator
@@ -63,6 +63,8 @@ class Passes:
                 ends.append(cut.vertex.input_edge(cut.index))
             keep = request.retain_graph or self.two_pass
             accumulate([request.loss], [request.grad], [*ends, *request.others], keep)
+        for tangle in plan.tangles:
+            join_uses(tangle, self._kept)
 
     def squares(self) -> dict[Layer, Tensor]:
         """Each sample's squared norm, in each layer."""

@@ -30,6 +30,11 @@ class Tangle:
     def leaves(self) -> list[Vertex]:
         return [vertex for vertex in self.vertices if vertex.leaf is not None]
 
+    @property
+    def is_one_matrix(self) -> bool:
+        """Whether every use takes the same parameter, at most transposed and cast."""
+        return all(vertex.kind in ("T", "ToCopy", "AccumulateGrad") for vertex in self.vertices)
+
 
 class Plan:
     def __init__(self, trace: Trace) -> None:

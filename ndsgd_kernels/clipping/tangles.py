@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels.clipping import saved
-from ndsgd_kernels.clipping.graph import Vertex
+from ndsgd_kernels.clipping.graph import Edge, Vertex
 from ndsgd_kernels.clipping.plan import Tangle, Use
 from ndsgd_kernels.clipping.rules.embedding import Lookup
 from ndsgd_kernels.clipping.rules.general import Replay
-from ndsgd_kernels.clipping.sample_grads import Outer, SampleGrads
+from ndsgd_kernels.clipping.sample_grads import Dense, Outer, SampleGrads
 from ndsgd_kernels.ops.sample_squares import sample_squares
 
 # Elements of per-sample gradient held at once: 16 MB in float32.
@@ -27,7 +27,7 @@ def tangle_squares(
     general = {use: replays[use] for use in tangle.uses if use in replays}
     if not (fast or general):
         return {}
-    if not general and (squares := _tied_matrix(tangle, fast)) is not None:
+    if not general and tangle.is_one_matrix and (squares := _tied_matrix(fast)) is not None:
         return {tangle.leaves[0]: squares}
     with _without_hooks(tangle.leaves):
         elements = sum(math.prod(shape) for vertex in tangle.vertices for shape in vertex.shapes)
@@ -38,33 +38,53 @@ def tangle_squares(
         return _in_chunks(tangle, fast, general, batch, 1)
 
 
-def _tied_matrix(tangle: Tangle, pieces: dict[Use, SampleGrads]) -> Tensor | None:
-    """Gram forms for one matrix that is only multiplied by and looked up in, else None."""
-    if any(vertex.kind not in ("T", "ToCopy", "AccumulateGrad") for vertex in tangle.vertices):
-        return None
-    products, lookups = [], []
-    for (op, index), piece in pieces.items():
-        vertex, transposed = op.source(index)[0], False
-        while vertex.leaf is None:
-            vertex, transposed = vertex.source(0)[0], transposed ^ (vertex.kind == "T")
-        if isinstance(piece, Outer):
-            swap = transposed ^ piece.flipped
-            products.append((piece.columns, piece.rows) if swap else (piece.rows, piece.columns))
-        elif isinstance(piece, Lookup) and not transposed:
-            lookups.append(piece)
-        else:
-            return None
-    terms = []
+def join_uses(tangle: Tangle, kept: dict[Use, SampleGrads]) -> None:
+    """Move a reused tensor's products into one of its uses, and its dense gradients likewise."""
+    products: dict[Use, tuple[Tensor, Tensor]] = {}
+    is_one_matrix = tangle.is_one_matrix
+    dense: dict[Edge, Use] = {}
+    for use in tangle.uses:
+        piece = kept.get(use)
+        if isinstance(piece, Outer) and is_one_matrix:
+            products[use] = _factors(use, piece)
+            del kept[use]
+        elif isinstance(piece, Dense):
+            first = dense.setdefault(use[0].source(use[1]), use)
+            if first != use:
+                total = kept[first].dense(slice(None))
+                kept[first] = Dense(total + kept.pop(use).dense(slice(None)).reshape(total.shape))
     if products:
-        rows, columns = (_along_positions(list(side)) for side in zip(*products, strict=True))
-        product = Outer(rows, columns)
-        terms.append(product.squares())
+        factors = products.values()
+        rows, columns = (_along_positions(list(side)) for side in zip(*factors, strict=True))
+        use = next(iter(products))
+        kept[use] = Outer(rows, columns, flipped=_is_transposed(use))
+
+
+def _is_transposed(use: Use) -> bool:
+    vertex, transposed = use[0].source(use[1])[0], False
+    while vertex.leaf is None:
+        vertex, transposed = vertex.source(0)[0], transposed ^ (vertex.kind == "T")
+    return transposed
+
+
+def _factors(use: Use, piece: Outer) -> tuple[Tensor, Tensor]:
+    """The factors along the parameter's own rows and columns."""
+    swapped = _is_transposed(use) ^ piece.flipped
+    return (piece.columns, piece.rows) if swapped else (piece.rows, piece.columns)
+
+
+def _tied_matrix(pieces: dict[Use, SampleGrads]) -> Tensor | None:
+    """Gram forms for a matrix that is only multiplied by and looked up in, else None."""
+    products = [Outer(*_factors(u, each)) for u, each in pieces.items() if isinstance(each, Outer)]
+    lookups = [x for u, x in pieces.items() if isinstance(x, Lookup) and not _is_transposed(u)]
+    if len(products) + len(lookups) < len(pieces):
+        return None
+    terms = [product.squares() for product in products]  # one at most, after `join_uses`
     if lookups:
         ids = _along_positions([lookup.ids for lookup in lookups])
         grad = _along_positions([lookup.unpadded_grad() for lookup in lookups])
         terms.append(Lookup(ids, grad, lookups[0].table_rows, -1, False).squares())
-    if products and lookups:
-        terms.append(2 * _inner_products(product, ids, grad))
+        terms += [2 * _inner_products(product, ids, grad) for product in products]
     return torch.stack(terms).sum(0).clamp(min=0)
 
 

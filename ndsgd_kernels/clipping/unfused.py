@@ -54,4 +54,6 @@ def _recurrent(name: str, x: Tensor, *args: Any) -> Any:
     overload = getattr(getattr(torch.ops.aten, name), "data" if is_packed else "input")
     if name == "lstm" and not x.requires_grad and any(w.requires_grad for w in args[1 + is_packed]):
         x = x.detach().requires_grad_()  # or the decomposition takes it for inference, and fuses
-    return torch._decomp.decomposition_table[overload](x, *args)
+    output, *states = torch._decomp.decomposition_table[overload](x, *args)
+    # Torch 2.11 gives an LSTM's final states an extra axis.
+    return output, *(state.flatten(0, -3) for state in states)
