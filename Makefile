@@ -3,12 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: demo test lint bench sanitize test-triton-3.6 gpu-check gpu-sweep
+.PHONY: demo test lint bench sanitize test-triton-3.6 gpu-check gpu-sweep install-check
 
 demo: $(VENV)/.train
 	$(BIN)/ndsgd demo
 
-test: $(VENV)/.train $(VENV)/.test
+test: $(VENV)/.train $(VENV)/.test $(VENV)/.lightning $(VENV)/.huggingface
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
 
 lint: $(VENV)/.train $(VENV)/.lint
@@ -40,6 +40,9 @@ test-triton-3.6: $(VENV)/.train $(VENV)/.test $(VENV)/triton-3.6
 $(VENV)/triton-3.6: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ "triton==3.6.*"
 
+install-check:
+	$(PYTHON) tests/install_check.py $(TORCH)
+
 # These two use $(PYTHON) as it is, so they need no network.
 gpu-check:
 	$(PYTHON) -m bench.gpu.check
@@ -55,7 +58,7 @@ $(VENV)/.train: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[train]"
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/.,test lint bench lightning huggingface): $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@
