@@ -24,6 +24,10 @@ class _Callback(Holder[Tool], Callback):
 
     on_exception = on_train_end
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Lightning pickles its Trainer to start processes. A copy attaches afresh."""
+        return vars(self) | {"_tool": None, "_waiting": self.state_dict()}
+
 
 class NDSGDCallback(_Callback[Clipper]):
     """Trains with NDSGD. The arguments are those of `attach`.
@@ -50,7 +54,11 @@ class NDSGDCallback(_Callback[Clipper]):
             if pl_module.automatic_optimization
             else "forward",
         }
+        decorated = getattr(pl_module.training_step, "__wrapped__", None)
         clipper = attach(pl_module, trainer.optimizers, **defaults | self._options)
+        if decorated and "training_step" in vars(pl_module):
+            # Lightning looks through one wrapper only, to see whether to pass batch_idx.
+            pl_module.training_step.__wrapped__ = decorated
         self._start(clipper, trainer.global_step)
 
     def on_before_backward(

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -73,6 +75,18 @@ def test_the_update_is_the_clipped_mean_of_each_group(kind, batches):
     bound, wanted = expected(group_size=2 * batches)
     fit(module := kind(), NDSGDCallback(bound, 0.0), accumulate_grad_batches=batches)
     runs.assert_weights(module, wanted)
+
+
+def test_a_compiled_module():
+    bound, wanted = expected()
+    module = torch.compile(WithForward(), backend="aot_eager")
+    fit(module, NDSGDCallback(bound, 0.0))
+    runs.assert_weights(module, wanted)
+
+
+def test_a_used_callback_pickles_with_its_state():
+    fit(Module(), callback := NDSGDCallback(1.0, 0.1))
+    assert pickle.loads(pickle.dumps(callback)).state_dict()["steps"] == 2
 
 
 def test_manual_optimization_states_its_own_scale():
