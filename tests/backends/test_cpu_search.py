@@ -17,14 +17,16 @@ pytestmark = pytest.mark.skipif(not cpu.targets(), reason="the C++ extension was
 
 # queries, reference rows (None for a self-search), features, k
 PATHS = {
-    "one group": (301, None, 19, 7),
-    "pairs of blocks": (700, None, 70, 2),
-    "chunks of features": (290, None, 530, 3),
+    "one block": (301, None, 19, 7),
+    "pairs of blocks": (900, None, 80, 2),
+    "chunks of features": (130, None, 1100, 3),
     "large k": (400, None, 5, 330),
     "blocks of a reference": (37, 2900, 150, 6),
-    "split reference": (3, 30_000, 9, 5),
-    "tree": (1030, None, 1, 4),
-    "tree of a reference": (1024, 1700, 2, 1),
+    "split reference": (3, 40_000, 9, 5),
+    "tree": (1700, None, 2, 1),
+    "tree of a reference": (3000, 850, 1, 1),
+    "few points": (23, None, 33, 9),
+    "one query": (1, 5000, 40, 11),
 }
 
 

@@ -120,7 +120,7 @@ void backward(const View& grad, const View& x, const std::optional<View>& refere
   with_float_type(x.dtype, [&](auto element) {
     using T = decltype(element);
     using Real = Acc<T>;
-    for_each_set(x.shape[0], work, [&](int64_t set, int workers) {
+    const auto run = [&](int64_t set, int workers) {
       const int64_t first = set * queries;
       const Real* found = distances.as<Real>() + first * k;
       const Buffer<Real> by_distance(estimates ? queries * k : 0);
@@ -137,6 +137,9 @@ void backward(const View& grad, const View& x, const std::optional<View>& refere
                   to_x.as<T>() + first * width,
                   to_reference ? to_reference->as<T>() + set * y.shape[1] * width : nullptr}
           .run(workers);
+    };
+    for_each_set(x.shape[0], work, [&](int64_t begin, int64_t end, int workers) {
+      for (int64_t set = begin; set < end; ++set) run(set, workers);
     });
   });
 }

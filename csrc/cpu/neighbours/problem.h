@@ -1,13 +1,13 @@
 // One search of one set of points, and the means to interrupt it.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
 #include <limits>
 #include <memory>
-#include <new>
 #include <thread>
 
 #include "cpu/view.h"
@@ -20,19 +20,24 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
 constexpr int64_t padded(int64_t total, int64_t size) { return pieces(total, size) * size; }
 
-// Uninitialised storage that starts on a cache line.
+// Uninitialised storage that starts on a cache line. Aligned `new` would take a tenth of a small
+// search.
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : data_(static_cast<T*>(operator new(count * sizeof(T), kLine))) {}
-  operator T*() const { return data_.get(); }
+  explicit Buffer(int64_t count)
+      : bytes_(new char[count * sizeof(T) + kSlack]),
+        data_(reinterpret_cast<T*>(bytes_.get() + (-uintptr_t(bytes_.get()) & kSlack))) {}
+  operator T*() const { return data_; }
 
  private:
-  static constexpr std::align_val_t kLine{64};
-  struct Release {
-    void operator()(T* data) const { operator delete(data, kLine); }
-  };
-  std::unique_ptr<T, Release> data_;
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr size_t kSlack = 0;  // it would hide an overrun
+#else
+  static constexpr size_t kSlack = 63;
+#endif
+  std::unique_ptr<char[]> bytes_;
+  T* data_;
 };
 
 // Set `set` of a [sets, count, width] tensor whose last stride is 1.
@@ -99,7 +104,14 @@ struct Problem {
   void* distances;   // [queries, k] of float, or of double for double input
   int64_t* indices;  // [queries, k]
   void* estimates;   // [queries] like the distances, or null
-  Job& job;
+  Job* job;          // null if the search is over in a moment
+
+  void check() const {
+    if (job) job->check();
+  }
+  void advance(int64_t pairs) const {
+    if (job) job->advance(pairs);
+  }
 };
 
 }  // namespace nk::neighbours

@@ -8,27 +8,44 @@
 
 namespace nk::neighbours {
 
+bool is_finite(const Points& points, int64_t index);
+
+// Rows of the reference that a query has not met yet. Merging overwrites `ids`.
+struct Candidates {
+  int64_t query;
+  int32_t* ids;
+  int64_t count;
+};
+
 // One for each worker.
 class Refiner {
  public:
+  static constexpr int64_t kMostTogether = 64;
+
   // Workers that may merge into the same query share a `guard`.
   Refiner(const Problem& problem, int64_t most_candidates, std::mutex* guard = nullptr);
 
-  // Empties the lists of queries [begin, end).
+  // Empties the results of queries [begin, end).
   static void open(const Problem& problem, int64_t begin, int64_t end);
 
-  // Adds the reference rows `ids`, which it may reorder, to a query's list. Returns the k-th
-  // distance so far, or infinity.
-  double merge(int64_t query, int32_t* ids, int64_t count);
+  // Adds candidates to a query's results. Returns the k-th distance so far, or infinity.
+  double merge(Candidates candidates);
+
+  // The same for up to kMostTogether queries, which then share the cached parts of long rows.
+  void merge(Candidates* batch, int64_t size);
 
   // Completes a query's results, its Hill estimate included.
   static void close(const Problem& problem, int64_t query, bool finite);
 
  private:
   template <class T>
-  double merge_as(int64_t query, int32_t* ids, int64_t count);
+  double merge_as(Candidates* batch, int64_t size);
   template <class T>
-  void measure(int64_t query, const int32_t* ids, int64_t count);
+  void add_squares(const Candidates& candidates, int64_t begin, int64_t end, double* squares);
+  template <class T>
+  int64_t take_roots(const Candidates& candidates, const double* squares);
+  template <class Real>
+  double keep_best(const Candidates& candidates);
   template <class Real>
   Real* distances() const {
     return reinterpret_cast<Real*>(+distances_);
@@ -36,11 +53,11 @@ class Refiner {
 
   const Problem& problem_;
   std::mutex* guard_;
-  int64_t room_, unchecked_work_ = 0;
-  Buffer<double> query_, squares_;
+  int64_t most_candidates_, room_, together_, unchecked_work_ = 0;
+  Buffer<double> squares_;
   Buffer<char> distances_;  // of the results' type, since ties are judged after rounding
   Buffer<int32_t> ids_;
-  Buffer<uint32_t> order_, scratch_;
+  Buffer<uint32_t> order_;  // and then the sort's scratch space
 };
 
 }  // namespace nk::neighbours

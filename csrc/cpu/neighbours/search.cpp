@@ -5,19 +5,20 @@
 namespace nk::neighbours {
 namespace {
 
-// A tree's cost for one query doubles with each feature, and building it costs as much as sweeping
-// some hundreds of queries.
-bool suits_tree(const Problem& problem) {
-  const int64_t width = problem.queries.width;
-  return width >= 1 && width <= kMostTreeFeatures && problem.queries.count >= 1024 &&
-         problem.reference.count >= (32 * (problem.k + 12)) << width;
-}
-
-// Scoring each pair once halves the arithmetic, but makes selection dearer.
-bool suits_symmetry(const Problem& problem, int workers) {
-  const int64_t count = problem.queries.count;
-  return problem.self && count >= 128 * workers &&
-         count * (problem.queries.width + 8) > 12000 * (problem.k + 4);
+// All four give the same results. The thresholds are where their times cross on Gaussian data.
+void solve(const Problem& problem, int workers) {
+  const int64_t queries = problem.queries.count, points = problem.reference.count;
+  const int64_t width = problem.queries.width, k = problem.k;
+  if (points <= 24 || (queries == 1 && width >= 32)) return search_directly(problem, workers);
+  // A tree's cost for one query doubles with each feature, and building it costs as much as
+  // sweeping some thousands of queries.
+  if (width >= 1 && width <= kMostTreeFeatures && points >= (32 * (k + 12)) << width &&
+      (problem.self || queries >= 3000))
+    return search_tree(problem, workers);
+  // Scoring each pair once halves the arithmetic, but makes selection dearer.
+  if (problem.self && points >= 32 * workers && points * (width + 8) > 12000 * (k + 4))
+    return sweep_self(problem, workers);
+  sweep_reference(problem, workers);
 }
 
 }  // namespace
@@ -30,19 +31,16 @@ void search(const View& x, const std::optional<View>& reference, const View& dis
   const int64_t k = indices.shape[2], real = x.dtype == DType::kFloat64 ? 8 : 4;
   Job job(1.0 * sets * queries * points, std::move(report));
   const double work = ((queries + 30.0) * points / 64 + queries * k / 4.0) * (width + 32);
-  for_each_set(sets, work, [&](int64_t set, int workers) {
-    const int64_t first = set * queries;
-    const Problem problem{Points(x, set),
-                          Points(y, set),
-                          !reference,
-                          k,
-                          distances.as<char>() + first * k * real,
-                          indices.as<int64_t>() + first * k,
-                          estimates ? estimates->as<char>() + first * real : nullptr,
-                          job};
-    (suits_tree(problem)                ? search_tree
-     : suits_symmetry(problem, workers) ? sweep_self
-                                        : sweep_reference)(problem, workers);
+  const bool brief = work < 1e6;
+  for_each_set(sets, work, [&](int64_t begin, int64_t end, int workers) {
+    for (int64_t set = begin; set < end; ++set) {
+      const int64_t first = set * queries;
+      solve({Points(x, set), Points(y, set), !reference, k, distances.as<char>() + first * k * real,
+             indices.as<int64_t>() + first * k,
+             estimates ? estimates->as<char>() + first * real : nullptr, brief ? nullptr : &job},
+            workers);
+    }
+    if (brief) job.advance((end - begin) * queries * points);
   });
 }
 

@@ -1,4 +1,4 @@
-// The entry points, and the three ways to visit the pairs of a search.
+// The entry points, and the four ways to visit the pairs of a search.
 #pragma once
 
 #include <optional>
@@ -20,6 +20,7 @@ void backward(const View& grad, const View& x, const std::optional<View>& refere
 
 constexpr int64_t kMostTreeFeatures = 16;
 
+void search_directly(const Problem& problem, int workers);
 void sweep_self(const Problem& problem, int workers);
 void sweep_reference(const Problem& problem, int workers);
 void search_tree(const Problem& problem, int workers);

@@ -46,7 +46,9 @@ Shortlists::Shortlists(const Problem& problem, const Frame& frame, Bound::Error 
       ids_(slots * pitch_) {}
 
 int64_t Shortlists::capacity(const Problem& problem) {
-  return padded(std::min(2 * problem.k, problem.reference.count) + 8, 16) + kWidth;
+  // The more features, the closer together distances lie, and the more fall within the margin.
+  const int64_t wanted = problem.k * std::min<int64_t>(2 + problem.queries.width / 16384, 8);
+  return padded(std::min(wanted, problem.reference.count) + 8, 16) + kWidth;
 }
 
 void Shortlists::start(int64_t slot, int64_t query, float squared_norm) {
@@ -138,15 +140,22 @@ void Shortlists::make_room(int64_t slot, Refiner& refiner) {
   thin(slot, k_ / 4);
   if (counts_[slot] < capacity_ - capacity_ / 8) return;
   // The scores cannot tell these points apart.
-  const double kth = refiner.merge(owners_[slot].query, ids_ + slot * pitch_, counts_[slot]);
+  const double kth = refiner.merge(candidates(slot));
   lower_limit(slot, static_cast<float>(std::min<double>(kth * frame_.scale, Frame::kExtent)));
   counts_[slot] = 0;
 }
 
-void Shortlists::finish(int64_t slot, Refiner& refiner) {
-  // Thinning costs about as much as measuring 600 features.
-  if ((counts_[slot] - k_ - k_ / 8) * (width_ + 64) > 600) thin(slot, k_ / 16);
-  refiner.merge(owners_[slot].query, ids_ + slot * pitch_, counts_[slot]);
+void Shortlists::finish(int64_t begin, int64_t end, Refiner& refiner) {
+  Candidates batch[Refiner::kMostTogether];
+  while (begin < end) {
+    int64_t size = 0;
+    for (; size < Refiner::kMostTogether && begin < end; ++begin) {
+      // Thinning costs about as much as measuring 600 features.
+      if ((counts_[begin] - k_ - k_ / 8) * (width_ + 64) > 600) thin(begin, k_ / 16);
+      batch[size++] = candidates(begin);
+    }
+    refiner.merge(batch, size);
+  }
 }
 
 }  // namespace nk::neighbours

@@ -34,8 +34,8 @@ class Shortlists {
     if (__builtin_expect(count >= capacity_, 0)) make_room(slot, refiner);
   }
 
-  // Hands the list's survivors to the exact stage.
-  void finish(int64_t slot, Refiner& refiner);
+  // Hands the survivors of slots [begin, end) to the exact stage.
+  void finish(int64_t begin, int64_t end, Refiner& refiner);
 
   // The highest score that can still matter to each slot.
   float* limits() const { return limits_; }
@@ -46,6 +46,9 @@ class Shortlists {
     Bound bound;
   };
 
+  Candidates candidates(int64_t slot) const {
+    return {owners_[slot].query, ids_ + slot * pitch_, counts_[slot]};
+  }
   void lower_limit(int64_t slot, float distance);
   void thin(int64_t slot, int64_t surplus);
   void make_room(int64_t slot, Refiner& refiner);

@@ -25,16 +25,19 @@ struct Plan {
     constexpr int64_t kMostInBatch = 1024;
     const int64_t queries = problem.queries.count, points = problem.reference.count;
     const int64_t width = problem.queries.width, batches = pieces(queries, kMostInBatch);
-    const bool split = queries < 256 * workers && points > workers * (32 * problem.k + 4096);
+    const bool split =
+        queries < 256 * workers && points > workers * (queries * (problem.k + 10) / 2 + 256);
     batch = padded(pieces(queries, split ? batches : padded(batches, workers)), kTileRows);
     part = pieces(points, split ? workers : 1);
     parts = pieces(points, part);
     block = std::min(block_size(width), part);
     const int64_t fitting = std::max(32 * problem.k, (512 << 10) / (2 * width + 40));
     seeded = std::min({padded(fitting, 64), Strip::kMostColumns, part});
+    shared = problem.self && seeded == points;
   }
 
   int64_t batch, part, parts, block, seeded;
+  bool shared;  // the first block holds all the points, and so the queries too
 };
 
 class Worker {
@@ -44,40 +47,48 @@ class Worker {
         plan_(plan),
         frame_(frame),
         sweeper_(problem, plan.seeded, plan.block, guard),
-        queries_(plan.batch, problem.queries.width),
+        queries_(plan.shared ? 0 : plan.batch, problem.queries.width),
         points_(std::max(plan.seeded, plan.block), problem.queries.width),
         lists_(problem, frame, Panels::error(problem.queries.width),
-               plan.seeded == plan.part ? kTileRows : plan.batch) {}
+               plan.seeded == plan.part ? std::min(kTurn, plan.batch) : plan.batch) {}
 
   // Searches points [begin, end) for `rows` queries from `query` on.
   void search(int64_t query, int64_t rows, int64_t begin, int64_t end) {
-    queries_.pack(problem_.queries, frame_, query, query + rows, 0);
+    first_query_ = plan_.shared ? query : 0;
+    if (!plan_.shared) queries_.pack(problem_.queries, frame_, query, query + rows, 0);
     const int64_t rest = std::min(end, begin + plan_.seeded);
     const int64_t blocks = pieces(end - rest, plan_.block), stride = scattering_stride(blocks);
     each_strip(rows, begin, rest, [&](int64_t row, int64_t count) {
-      const float* norms = queries_.squared_norms() + row;
-      sweeper_.seed(lists_, blocks ? row : 0, query + row, count, norms, begin);
-      if (!blocks) finish(count);  // while the points are still in the cache
+      // With no more points to come, a few slots serve all the queries in turn.
+      const int64_t slot = blocks ? row : row % kTurn;
+      sweeper_.seed(lists_, slot, query + row, count, squared_norms() + row, begin);
+      if (!blocks && (slot + count == kTurn || row + count == rows))
+        lists_.finish(0, slot + count, sweeper_.refiner);
     });
     for (int64_t turn = 0; turn < blocks; ++turn) {
       const int64_t first = rest + turn * stride % blocks * plan_.block;
       each_strip(rows, first, std::min(end, first + plan_.block),
                  [&](int64_t row, int64_t count) { offer(query, row, count, first); });
     }
-    if (blocks) finish(rows);
+    if (blocks) lists_.finish(0, rows, sweeper_.refiner);
   }
 
-  bool is_finite(int64_t row) const { return !std::isnan(queries_.squared_norms()[row]); }
+  bool is_finite(int64_t row) const { return !std::isnan(squared_norms()[row]); }
 
  private:
+  static constexpr int64_t kTurn = Refiner::kMostTogether;
+
+  const Panels& queries() const { return plan_.shared ? points_ : queries_; }
+  const float* squared_norms() const { return queries().squared_norms() + first_query_; }
+
   template <class Body>
   void each_strip(int64_t rows, int64_t first, int64_t last, Body body) {
     points_.pack(problem_.reference, frame_, first, last, 0);
     for (int64_t row = 0; row < rows; row += kTileRows) {
-      sweeper_.strip.score(queries_, row, points_, 0, last - first);
+      sweeper_.strip.score(queries(), first_query_ + row, points_, 0, last - first);
       body(row, std::min<int64_t>(kTileRows, rows - row));
     }
-    problem_.job.advance(rows * (last - first));
+    problem_.advance(rows * (last - first));
   }
 
   void offer(int64_t query, int64_t row, int64_t count, int64_t first) {
@@ -87,16 +98,13 @@ class Worker {
       lists_.sift(row + i, strip.row(i), strip.columns(), first, nullptr, sweeper_.refiner);
   }
 
-  void finish(int64_t slots) {
-    for (int64_t slot = 0; slot < slots; ++slot) lists_.finish(slot, sweeper_.refiner);
-  }
-
   const Problem& problem_;
   const Plan plan_;
   const Frame& frame_;
   Sweeper sweeper_;
   Panels queries_, points_;
   Shortlists lists_;
+  int64_t first_query_ = 0;  // its slot in queries()
 };
 
 }  // namespace
@@ -106,22 +114,20 @@ void sweep_reference(const Problem& problem, int workers) {
   const Frame frame(problem.reference);
   const int64_t queries = problem.queries.count;
   const bool whole = plan.parts == 1;
-  std::vector<std::unique_ptr<Worker>> pool(workers);
   std::mutex guard;
   std::vector<char> finite(whole ? 0 : queries);
   if (!whole) Refiner::open(problem, 0, queries);
-  parallel_tasks(pieces(queries, plan.batch) * plan.parts, workers, [&](int64_t task, int index) {
-    auto& worker = pool[index];
-    if (!worker) worker = std::make_unique<Worker>(problem, plan, frame, whole ? nullptr : &guard);
+  parallel_tasks(pieces(queries, plan.batch) * plan.parts, workers, [&](int64_t task, int) {
+    Worker worker(problem, plan, frame, whole ? nullptr : &guard);
     const int64_t query = task / plan.parts * plan.batch, begin = task % plan.parts * plan.part;
     const int64_t rows = std::min(plan.batch, queries - query);
     if (whole) Refiner::open(problem, query, query + rows);
-    worker->search(query, rows, begin, std::min(problem.reference.count, begin + plan.part));
+    worker.search(query, rows, begin, std::min(problem.reference.count, begin + plan.part));
     for (int64_t i = 0; i < rows && begin == 0; ++i)
       if (whole)
-        Refiner::close(problem, query + i, worker->is_finite(i));
+        Refiner::close(problem, query + i, worker.is_finite(i));
       else
-        finite[query + i] = worker->is_finite(i);
+        finite[query + i] = worker.is_finite(i);
   });
   for (int64_t i = 0; i < queries && !whole; ++i) Refiner::close(problem, i, finite[i]);
 }

@@ -44,16 +44,17 @@ class SelfSweep {
       const std::scoped_lock lock(locks[one], locks[other]);
       sweep(rows(std::min(one, other)), rows(std::max(one, other)), sweepers_[worker]);
     });
-    parallel_tasks(pieces(count_, kFinished), workers_, [&](int64_t task, int worker) {
-      for (int64_t row = task * kFinished; row < std::min(count_, (task + 1) * kFinished); ++row) {
-        lists_.finish(row, sweepers_[worker].refiner);
+    const int64_t batch = std::min(Refiner::kMostTogether, pieces(count_, workers_));
+    parallel_tasks(pieces(count_, batch), workers_, [&](int64_t task, int worker) {
+      const int64_t begin = task * batch, end = std::min(count_, begin + batch);
+      lists_.finish(begin, end, sweepers_[worker].refiner);
+      for (int64_t row = begin; row < end; ++row)
         Refiner::close(problem_, row, !std::isnan(panels_.squared_norms()[row]));
-      }
     });
   }
 
  private:
-  static constexpr int64_t kMostInSpan = 4096, kFinished = 128;
+  static constexpr int64_t kMostInSpan = 4096;
 
   struct Rows {
     int64_t begin, end;
@@ -73,7 +74,7 @@ class SelfSweep {
         sweeper.seed(lists_, row, row, std::min<int64_t>(kTileRows, end - row),
                      panels_.squared_norms() + row, begin);
       }
-      problem_.job.advance((end - begin) * (end - begin));
+      problem_.advance((end - begin) * (end - begin));
       sweep({span.begin, begin}, {begin, end}, sweeper);
     }
   }
@@ -97,7 +98,7 @@ class SelfSweep {
               lists_.offer(first + j, score, static_cast<int32_t>(row + i), sweeper.refiner);
             });
       }
-      problem_.job.advance(2 * (left.end - left.begin) * (last - first));
+      problem_.advance(2 * (left.end - left.begin) * (last - first));
     }
   }
 

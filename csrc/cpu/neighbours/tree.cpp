@@ -48,7 +48,7 @@ class Tree {
       parallel_tasks(pieces(nodes, batch), workers, [&](int64_t task, int) {
         for (int64_t i = task * batch; i < std::min(nodes, (task + 1) * batch); ++i)
           level < leaves_ ? split(i * size, size) : fill_leaf(i);
-        problem.job.check();
+        problem.check();
       });
     }
     for (int64_t node = leaves_ - 1; node; --node)
@@ -193,11 +193,11 @@ void search_tree(const Problem& problem, int workers) {
       if (finite && tree.count()) {
         lists.start(0, query, 0);
         tree.search(point, problem.self ? i : -1, span, scores, lists, refiner);
-        lists.finish(0, refiner);
+        lists.finish(0, 1, refiner);
       }
       Refiner::close(problem, query, finite);
     }
-    problem.job.advance((end - begin) * problem.reference.count);
+    problem.advance((end - begin) * problem.reference.count);
   });
   Point point;
   for (int64_t query = 0; query < queries && count < queries; ++query)
