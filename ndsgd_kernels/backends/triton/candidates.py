@@ -75,25 +75,35 @@ def find_candidates(
 
 @triton.jit
 def _share(query_height, first, padded, height, splits, ROWS: tl.constexpr):
-    """A program's queries in the packed rows and in the scratch, its set's first row, its split."""
+    """Where a program's queries start, packed and in the scratch; its set's start; its split."""
     program, blocks = tl.program_id(0), padded // ROWS
-    row = program % blocks * ROWS + tl.arange(0, ROWS)
+    row = program % blocks * ROWS
     which = (program // blocks // splits).to(tl.int64)
     split = program // blocks % splits
     return which * query_height + first + row, which * padded + row, which * height, split
 
 
 @triton.jit
-def _scores(queries, reference, row, column, squares, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
-    """squares − 2·q·r: the squared distances between packed rows, less ‖q‖²."""
-    depth = tl.arange(0, DEPTH)
-    left = queries.halves + row[:, None] * WIDTH + depth[None, :]
-    right = reference.halves + column[None, :] * WIDTH + depth[:, None]
-    products = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
+def _scores(
+    queries,
+    reference,
+    row,
+    column,
+    squares,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """squares − 2·q·r for the tile at (row, column): packed squared distances, less ‖q‖²."""
+    rows, columns, depth = tl.arange(0, ROWS), tl.arange(0, squares.shape[0]), tl.arange(0, DEPTH)
+    left, right = queries.halves + row * WIDTH, reference.halves + column * WIDTH
+    products = tl.zeros((ROWS, squares.shape[0]), tl.float32)
     for start in range(0, WIDTH, DEPTH):
-        products = dot(tl.load(left + start), tl.load(right + start), products)
-    products *= tl.load(reference.units + column)[None, :]
-    return squares[None, :] - products * (2 * tl.load(queries.units + row))[:, None]
+        a = tl.load(left + start + (rows[:, None] * WIDTH + depth[None, :]))
+        b = tl.load(right + start + (columns[None, :] * WIDTH + depth[:, None]))
+        products = dot(a, b, products)
+    products *= tl.load(reference.units + column + columns)[None, :]
+    return squares[None, :] - products * (2 * tl.load(queries.units + row + rows))[:, None]
 
 
 @triton.jit(do_not_specialize=["query_height", "first", "padded", "height", "splits"])
@@ -113,16 +123,20 @@ def _group_minima(
     DEPTH: tl.constexpr,
 ):
     row, place, base, split = _share(query_height, first, padded, height, splits, ROWS)
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     best = tl.full((ROWS, COLUMNS), INF, tl.float32)
     for tile in range(split, height // COLUMNS, splits):
-        column = base + tile * COLUMNS + tl.arange(0, COLUMNS)
-        squares = tl.abs(tl.load(reference.squares + column))  # unscored rows prove nothing
-        best = tl.minimum(best, _scores(queries, reference, row, column, squares, WIDTH, DEPTH))
-    best = tl.maximum(best + tl.abs(tl.load(queries.squares + row))[:, None], UNDERFLOW)
-    group = split % (groups // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
+        column = base + tile * COLUMNS
+        # A row that is too large to score proves nothing: its −∞ becomes +∞.
+        squares = tl.abs(tl.load(reference.squares + column + columns))
+        best = tl.minimum(
+            best, _scores(queries, reference, row, column, squares, WIDTH, ROWS, DEPTH)
+        )
+    best = tl.maximum(best + tl.abs(tl.load(queries.squares + row + rows))[:, None], UNDERFLOW)
+    minima += place * groups + split % (groups // COLUMNS) * COLUMNS
     # Positive floats are ordered as their bits, and a minimum does not depend on who comes first.
     bits = best.to(tl.int32, bitcast=True)
-    tl.atomic_min(minima + place[:, None] * groups + group[None, :], bits, sem="relaxed")
+    tl.atomic_min(minima + (rows[:, None] * groups + columns[None, :]), bits, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["query_height", "first", "padded", "k"])
@@ -180,14 +194,15 @@ def _collect(
     DEPTH: tl.constexpr,
 ):
     row, place, base, split = _share(query_height, first, padded, height, splits, ROWS)
-    limit = tl.load(limits + place)[:, None]
-    place = tl.broadcast_to(place[:, None], (ROWS, COLUMNS // 32))
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    limit = tl.load(limits + place + rows)[:, None]
+    place = tl.broadcast_to(place + rows[:, None], (ROWS, COLUMNS // 32))
     for tile in range(split, height // COLUMNS, splits):
-        column = base + tile * COLUMNS + tl.arange(0, COLUMNS)
-        squares = tl.load(reference.squares + column)
-        hits = _scores(queries, reference, row, column, squares, WIDTH, DEPTH) <= limit
+        column = base + tile * COLUMNS
+        squares = tl.load(reference.squares + column + columns)
+        hits = _scores(queries, reference, row, column, squares, WIDTH, ROWS, DEPTH) <= limit
         # Hits are rare, so they are gathered into words and only those are looked through.
-        bits = tl.where(hits, 1 << (tl.arange(0, COLUMNS) % 32)[None, :], 0)
+        bits = tl.where(hits, 1 << (columns % 32)[None, :], 0)
         words = tl.sum(tl.reshape(bits, (ROWS, COLUMNS // 32, 32)), 2)
         origin = tile * COLUMNS + 32 * tl.arange(0, COLUMNS // 32)[None, :]
         while tl.max(tl.max((words != 0).to(tl.int32), 1), 0) > 0:

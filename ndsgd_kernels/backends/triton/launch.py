@@ -1,8 +1,10 @@
 """Launching a kernel on the right device, and the arithmetic of grids."""
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,10 +23,12 @@ def launch(
     """
     if not programs:
         return
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            kernel[programs,](*args, **constants)
-    else:
+    context: Any = nullcontext()
+    if device.type != "cuda":
+        context = np.errstate(all="ignore")  # the interpreter would warn of masked lanes
+    elif device.index != torch.cuda.current_device():
+        context = torch.cuda.device(device)
+    with context:
         kernel[programs,](*args, **constants)
 
 

@@ -45,7 +45,8 @@ TILES: dict[str, Tile] = {
     "embedding": _tile(4, ROWS=32, COLUMNS=64),
     "pack": _tile(4, ROWS=32, COLUMNS=64),
     "filter.narrow": _tile(4, 3, ROWS=64, COLUMNS=128, DEPTH=64),
-    "filter.wide": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
+    # Allowed all 255 registers, Triton 3.6 spills 16 bytes of this one on sm_80.
+    "filter.wide": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64) | {"maxnreg": 248},
     "threshold": _tile(4, ELEMENTS=2048),
     "select.32": _tile(4, ROWS=4, COLUMNS=32, DEPTH=32) | NO_SPILLS,
     "select.64": _tile(8, ROWS=4, COLUMNS=32, DEPTH=16) | NO_SPILLS,

@@ -27,7 +27,7 @@ def install():
 
     def quiet_launch(executor, *args, **kwargs):
         patched.clear()
-        with np.errstate(all="ignore"), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # about the NaNs that tests feed in
             launch(executor, *args, **kwargs)
 
