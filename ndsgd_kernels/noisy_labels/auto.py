@@ -24,6 +24,8 @@ from ndsgd_kernels.noisy_labels.state import Stateful, copy_weights
 LATEST_TURN = 0.75
 # Clean but hard data gets estimates of a few percent, which are not worth a rollback.
 CLEAN_RATE = 0.03
+# In nats of held-out log-likelihood, over guessing by the labels' frequencies.
+LEAST_SKILL = 5.0
 
 
 class Auto(Stateful):
@@ -33,7 +35,8 @@ class Auto(Stateful):
     held out until their loss under the averaged weights stops falling: the `turning_point`. They
     then give `noise_rate` and `noise_matrix`. If there is noise, the model goes back to its best
     averaged weights, and `targets` [N, K], each sample's class probabilities given its label,
-    replace the labels. The last `end_epoch` leaves the averaged weights in the model.
+    replace the labels. If the loss is still falling late in the run, the labels stay and
+    `noise_rate` is None. The last `end_epoch` leaves the averaged weights in the model.
     """
 
     _saved = (
@@ -65,9 +68,11 @@ class Auto(Stateful):
             raise ValueError(f"epochs must be at least 1, got {epochs}")
         self.model, self.epochs, self.forward = model, epochs, forward
         order = torch.randperm(samples, generator=torch.Generator().manual_seed(seed))
-        self.held_out = order < min(max(samples // 10, 200), samples // 5, 2000)
+        # Seeing the loss stop falling takes two epochs, and acting on it a third.
+        held = min(max(samples // 10, 200), samples // 5, 2000) if epochs >= 3 else 0
+        self.held_out = order < held
         self.held_out_losses: list[float] = []
-        self.turning_point: int | None = None
+        self.turning_point: int | None = None if held else 0
         self.noise_rate: float | None = None
         self.noise_matrix: Tensor | None = None
         self.targets: Tensor | None = None
@@ -123,12 +128,20 @@ class Auto(Stateful):
                 weights = copy_weights(self.model)
                 self._best = {"epoch": epoch, "weights": weights, "logits": logits, "seen": seen}
         self.held_out_losses.append(loss)
-        patience = max(2, self.epochs // 10)
-        if epoch - self._best["epoch"] >= patience or epoch + 1 > LATEST_TURN * self.epochs:
-            self._turn(self._best)
+        # Labels are better than the guesses of a model that is still learning, or has not begun.
+        stalled = epoch - self._best["epoch"] if self._has_learnt(judges) else 0
+        if stalled >= max(2, self.epochs // 10) or epoch + 1 > LATEST_TURN * self.epochs:
+            if stalled:
+                self._relabel(self._best)
             self.turning_point, self._best = epoch, {}
 
-    def _turn(self, best: dict[str, Any]) -> None:
+    def _has_learnt(self, judges: Tensor) -> bool:
+        """Whether the best epoch predicted the held-out labels better than their frequencies do."""
+        shares = self.labels.bincount() / len(self.labels)
+        blind_loss = -shares[self.labels[judges]].log().mean().item()
+        return (blind_loss - min(self.held_out_losses)) * int(judges.sum()) > LEAST_SKILL
+
+    def _relabel(self, best: dict[str, Any]) -> None:
         logits, seen = (best[name].to(self.labels.device) for name in ("logits", "seen"))
         fit = fit_label_model(logits[seen], self.labels[seen], self.held_out[seen])
         self.noise_rate, self.noise_matrix = fit.rate, fit.matrix

@@ -14,6 +14,8 @@ from python_fallback.precision import accumulator
 # The average spans the last fifth of the steps, and at most two epochs.
 SHARE = 0.2
 EPOCHS = 2
+# It spans less over the first steps, when the weights improve faster than they jitter.
+RAMP = 300
 
 
 class WeightAverage(Stateful):
@@ -77,7 +79,7 @@ class WeightAverage(Stateful):
     @torch.no_grad()
     def _update(self) -> None:
         self.steps += 1
-        span = 1 + SHARE * (self.steps - 1)
+        span = 1 + SHARE * (self.steps - 1) * min(1, self.steps / RAMP)
         pairs = self._pairs()
         torch._foreach_lerp_(
             [value for _, value in pairs],

@@ -1,9 +1,9 @@
 """Estimates the noise matrix and each sample's true class from predictions and noisy labels."""
 
-import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 RATE_STEP = 0.02
@@ -12,6 +12,7 @@ SHARPNESS = [2 ** (i / 4) for i in range(29)]
 # Rates whose held-out log-likelihoods lie within this many nats fit equally well.
 TIE = 1.0
 ROUNDS = 4
+BALANCING_STEPS = 30
 # The share of a class that must surely go to one other class to count as that class's own noise.
 CONCENTRATED = 0.15
 # Past a half, the wrong label would be the commoner one.
@@ -51,7 +52,7 @@ def fit_label_model(logits: Tensor, labels: Tensor, held_out: Tensor) -> LabelMo
         lowest = next(n for n, (likelihood, _) in enumerate(fits) if likelihood >= best - TIE)
         rates, sharpness = candidates[lowest], fits[lowest][1]
         matrix = stay.lerp(move, rates[:, None])
-        prior = sharpness * _log_overlap(roots, matrix)
+        prior = _balanced(sharpness * _log_overlap(roots, matrix), matrix.T[labels])
         guess = prior.argmax(1)
     posterior = (prior + matrix.T[labels].log()).softmax(1)
     return LabelModel(float(rates[guess].mean()), matrix, posterior)
@@ -75,7 +76,7 @@ def _rate_floors(logits: Tensor, labels: Tensor) -> tuple[float, Tensor]:
         commonest = sure[sure != number].bincount(minlength=1).max() / class_count
         if commonest - class_count**-0.5 > CONCENTRATED:
             class_floors[number] = min(class_share, HIGHEST_CLASS_FLOOR)
-    return max(0.0, share - math.sqrt(share * (1 - share) / count)), class_floors
+    return max(0.0, share - count**-0.5), class_floors
 
 
 def _surest(wrong: Tensor) -> tuple[float, int]:
@@ -87,6 +88,19 @@ def _surest(wrong: Tensor) -> tuple[float, int]:
     share = wrong.cumsum(0) / count
     best = int((share + count.rsqrt()).argmin())
     return float(share[best]), best + 1
+
+
+def _balanced(prior: Tensor, emitted: Tensor) -> Tensor:
+    """Shift each class's logits until its share agrees with the labels, by EM.
+
+    Sharpening alone would hand a rare or slowly learnt class to its neighbours.
+    """
+    tiny = torch.finfo(prior.dtype).tiny
+    for _ in range(BALANCING_STEPS):
+        before = prior.softmax(1)
+        after = F.normalize(before * emitted, p=1, eps=tiny)
+        prior = prior + ((after.sum(0) + tiny) / (before.sum(0) + tiny)).log()
+    return prior
 
 
 def _log_overlap(roots: Tensor, matrix: Tensor) -> Tensor:

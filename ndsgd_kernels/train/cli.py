@@ -13,7 +13,7 @@ from ndsgd_kernels.train import InputError
 from ndsgd_kernels.train.config import METHODS, PRESETS, Config, flag
 from ndsgd_kernels.train.launch import World, joined
 
-TRAIN_EXTRA = ("charset_normalizer", "matplotlib", "PIL", "sklearn", "torchvision", "tqdm")
+TRAIN_EXTRA = ("charset_normalizer", "matplotlib", "PIL", "sklearn", "tqdm")
 TUNED = ("max_grad_norm", "sigma", "anneal", "lr", "batch_size")
 
 
@@ -63,8 +63,10 @@ def _train(args: argparse.Namespace) -> str:
         f"{split} accuracy: {summary['final_test_accuracy']:.2%} "
         f"(best: {summary['best_test_accuracy']:.2%} in epoch {summary['best_epoch']})"
     ]
-    if "estimated_noise_rate" in summary:
-        lines.append(f"Wrong labels: about {summary['estimated_noise_rate']:.0%}")
+    if (rate := summary.get("estimated_noise_rate")) is not None:
+        lines.append(f"Wrong labels: about {rate:.0%}")
+    elif "estimated_noise_rate" in summary:
+        lines.append("Labels were kept as given: judging them needs more epochs or more samples")
     return "\n".join([*lines, f"The model, curves.png and suspects.csv are in {args.out}"])
 
 

@@ -47,16 +47,30 @@ def test_clean_labels_are_kept():
     assert problem.accuracy() >= cross_entropy_accuracies(Blobs(rate=0))[-1] - 0.005
 
 
+@pytest.mark.parametrize("epochs", [1, 2, 3, 8])
+def test_a_model_that_is_still_learning_keeps_the_labels(epochs):
+    problem = Blobs()
+    problem.optimizer.param_groups[0]["lr"] = 3e-4
+    run(problem, auto := started(problem, epochs), epochs)
+    assert (auto.targets, auto.noise_rate) == (None, None)
+
+
+def test_a_model_that_learnt_nothing_keeps_the_labels():
+    problem = Blobs(rate=0.8)
+    run(problem, auto := started(problem), EPOCHS)
+    assert auto.targets is None
+
+
 def test_held_out_samples_give_no_gradient_until_the_turn():
     problem = Blobs()
-    auto = started(problem, epochs=2)
+    auto = started(problem, epochs=3)
     logits = torch.randn(1200, CLASSES, requires_grad=True)
 
     def trained():
         return torch.autograd.grad(auto.loss(logits, torch.arange(1200)), logits)[0].any(1)
 
     assert torch.equal(trained(), ~auto.held_out)
-    run(problem, auto, 1)
+    run(problem, auto, 2)
     assert trained().all()
 
 
@@ -86,12 +100,12 @@ def test_a_shuffled_loader_that_drops_its_last_batch():
 
 def test_misuse_is_named():
     problem = Blobs()
-    auto = started(problem, epochs=1)
+    auto = started(problem, epochs=3)
     with pytest.raises(RuntimeError, match="no step"):
         auto.end_epoch(problem.loader)
     problem.epoch(auto.loss)
     with pytest.raises(ValueError, match="Indexed"):
         auto.end_epoch([(problem.x, problem.labels)])
-    auto.end_epoch(problem.loader)
-    with pytest.raises(RuntimeError, match="more than epochs=1"):
+    run(problem, auto, 3)
+    with pytest.raises(RuntimeError, match="more than epochs=3"):
         auto.end_epoch(problem.loader)

@@ -24,6 +24,15 @@ def test_overlapping_classes_are_not_taken_for_noise():
     assert (fit.posterior.argmax(1) != labels).float().mean() < 0.01
 
 
+def test_a_class_that_the_model_underrates_is_kept():
+    clean, matrix = torch.arange(5000) % 5, nk.noise_matrix("symmetric", 5, 0.3)
+    logits = matrix[clean].float().log() + 0.3 * torch.randn(5000, 5)
+    logits[:, 0] -= 2.2
+    fit = fit_label_model(logits, nk.corrupt_labels(clean, matrix), torch.arange(5000) < 1000)
+    assert (logits.argmax(1) == 0)[clean == 0].float().mean() < 0.3
+    assert (fit.posterior.argmax(1) == 0)[clean == 0].float().mean() > 0.65
+
+
 @given(st.integers(2, 6), st.integers(5, 60), st.sampled_from([0.0, 1.0, 1e4]))
 def test_any_predictions_give_probabilities(classes, samples, scale):
     logits, labels = scale * torch.randn(samples, classes), torch.randint(classes, (samples,))

@@ -1,6 +1,8 @@
+import gzip
 import hashlib
 import pickle
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -39,6 +41,19 @@ def test_mnist_from_the_root_or_its_own_folder(tmp_path, inside):
     assert data.test.y.tolist() == LABELS.tolist()
 
 
+def test_gzipped_idx_files_in_any_folder_need_no_torchvision(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    write_mnist(folder := tmp_path / "downloads")
+    for file in list(folder.iterdir()):
+        file.with_suffix(".gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
+    assert load(folder).test.x.tolist() == PIXELS[:, :1].tolist()
+    assert load(folder, dataset="fashion-mnist").classes == datasets.FashionMNIST.classes
+    (tmp_path / "train_32x32.mat").touch()
+    with pytest.raises(InputError, match="svhn needs torchvision"):
+        load(tmp_path)
+
+
 def test_two_data_sets_need_a_choice(tmp_path):
     write_mnist(tmp_path / "MNIST/raw")
     write_mnist(tmp_path / "FashionMNIST/raw")
@@ -72,7 +87,7 @@ def test_cifar_is_unpickled_only_with_the_right_checksum(tmp_path, monkeypatch, 
     batch, meta = folder / kind.train_list[0][0], folder / kind.meta["filename"]
     batch.write_bytes(pickle.dumps({"data": PIXELS.reshape(12, -1), "labels": LABELS.tolist()}))
     meta.write_bytes(pickle.dumps({kind.meta["key"]: list("abcdefghij")}))
-    with pytest.raises(InputError, match=f"{batch.name} is missing, or differs"):
+    with pytest.raises(InputError, match=f"{batch.name}: it differs"):
         load(tmp_path)
     for name in ("train_list", "test_list"):
         monkeypatch.setattr(kind, name, [[batch.name, checksum(batch)]])

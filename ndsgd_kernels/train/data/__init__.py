@@ -7,7 +7,7 @@ from ndsgd_kernels.train.config import Config
 from ndsgd_kernels.train.data.arrays import read_npz
 from ndsgd_kernels.train.data.dataset import Dataset, Split
 from ndsgd_kernels.train.data.folders import read_folders
-from ndsgd_kernels.train.data.standard import find_standard, read_standard
+from ndsgd_kernels.train.data.standard import read_standard
 
 __all__ = ["Dataset", "Split", "load_data"]
 
@@ -20,6 +20,5 @@ def load_data(config: Config) -> Dataset:
         raise InputError(f"{path} does not exist")
     if path.is_file():
         return read_npz(path)
-    if name := config.dataset or find_standard(path):
-        return read_standard(path, name, config.download)
-    return read_folders(path, config.image_size)
+    standard = read_standard(path, config.dataset, config.download)
+    return standard or read_folders(path, config.image_size)

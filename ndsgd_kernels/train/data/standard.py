@@ -1,5 +1,6 @@
-"""MNIST, Fashion-MNIST, SVHN, CIFAR-10 and CIFAR-100, in torchvision's layouts."""
+"""Finds and reads MNIST, Fashion-MNIST, SVHN, CIFAR-10 and CIFAR-100."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -8,70 +9,93 @@ import numpy as np
 from ndsgd_kernels.train import InputError
 from ndsgd_kernels.train.data.arrays import from_arrays
 from ndsgd_kernels.train.data.dataset import Dataset, reading
+from ndsgd_kernels.train.data.idx import idx_files, read_idx
 
-# torchvision's class for each data set, and a file that it keeps under its root.
-LAYOUTS = {
-    "mnist": ("MNIST", "MNIST/raw/train-images-idx3-ubyte"),
-    "fashion-mnist": ("FashionMNIST", "FashionMNIST/raw/train-images-idx3-ubyte"),
-    "svhn": ("SVHN", "train_32x32.mat"),
-    "cifar10": ("CIFAR10", "cifar-10-batches-py/data_batch_1"),
-    "cifar100": ("CIFAR100", "cifar-100-python/train"),
+TORCHVISION_NAMES = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "svhn": "SVHN",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+}
+# A file that torchvision keeps under its root, for the data sets that it reads for us.
+MARKERS = {
+    "svhn": Path("train_32x32.mat"),
+    "cifar10": Path("cifar-10-batches-py/data_batch_1"),
+    "cifar100": Path("cifar-100-python/train"),
 }
 
 
-def find_standard(path: Path) -> str | None:
-    found = [name for name in LAYOUTS if _root(path, name)]
-    if len(found) > 1:
-        raise InputError(f"{path} holds {' and '.join(found)}: choose one with --dataset")
-    return found[0] if found else None
-
-
-def _root(path: Path, name: str) -> Path | None:
-    """torchvision's root, if `path` is that root or the data set's own folder in it."""
-    marker, path = Path(LAYOUTS[name][1]), path.resolve()
-    roots = (path, *path.parents)[: len(marker.parts)]
-    return next((r for r in roots if path in (r / marker).parents and (r / marker).exists()), None)
-
-
-def read_standard(path: Path, name: str, download: bool) -> Dataset:
-    from torchvision import datasets  # Takes a second, which the other formats need not wait for.
-
-    kind, marker = getattr(datasets, LAYOUTS[name][0]), Path(LAYOUTS[name][1])
-    root = _root(path, name)
-    if root is None and not download:
-        raise InputError(f"{path / marker} does not exist; --download would fetch it")
-    root = root or path
-    if not download:
-        _check_files(kind, root / marker.parent)
+def read_standard(path: Path, name: str | None, download: bool) -> Dataset | None:
+    """The data set `name` in `path`; without a name, the one that is there, if any."""
+    if name and download and name not in _find(path):
+        for split in ("train", "test"):
+            _torchvision_split(name, path, split, download=True)
+    found = _find(path)
+    if name is None:
+        if len(found) > 1:
+            raise InputError(f"{path} holds {' and '.join(found)}: choose one with --dataset")
+        if not found:
+            return None
+        (name,) = found
+    folder = found.get(name) or (_idx_folder(path) if name not in MARKERS else None)
+    if folder is None:
+        raise InputError(f"{path} does not hold {name}; --download would fetch it")
+    if name not in MARKERS:
+        return read_idx(folder, fashion=name == "fashion-mnist")
+    _check_files(name, folder)
     arrays = {}
     for split in ("train", "test"):
-        choice = {"split": split} if name == "svhn" else {"train": split == "train"}
-        with reading(root / marker.parent):
-            part = kind(root, download=download, **choice)
-        arrays[f"x_{split}"] = np.asarray(part.data)
+        part = _torchvision_split(name, folder, split)
+        arrays[f"x_{split}"] = part.data
         arrays[f"y_{split}"] = np.asarray(part.labels if name == "svhn" else part.targets)
-    if name not in ("mnist", "svhn"):
+    if name != "svhn":
         arrays["classes"] = np.array(part.classes)
-    return from_arrays(root / marker.parent, arrays)
+    return from_arrays(folder, arrays)
 
 
-def _check_files(kind: Any, folder: Path) -> None:
+def _find(path: Path) -> dict[str, Path]:
+    """Each data set in `path`, with the folder of its IDX files or else torchvision's root."""
+    path, found = path.resolve(), {}
+    for folder in filter(None, map(_idx_folder, (path / "MNIST", path / "FashionMNIST", path))):
+        own = folder.parent if folder.name == "raw" else folder
+        found["fashion-mnist" if "fashion" in own.name.lower() else "mnist"] = folder
+    for name, marker in MARKERS.items():
+        root = path.parent if path.name == marker.parent.name else path
+        if (root / marker).exists():
+            found[name] = root
+    return found
+
+
+def _idx_folder(path: Path) -> Path | None:
+    return next((folder for folder in (path, path / "raw") if idx_files(folder)), None)
+
+
+def _torchvision_class(name: str) -> Any:
+    try:
+        from torchvision import datasets
+    except Exception as error:  # Beside another build of torch it raises RuntimeError or OSError.
+        raise InputError(f"{name} needs torchvision, which fails to import: {error}") from error
+    return getattr(datasets, TORCHVISION_NAMES[name])
+
+
+def _torchvision_split(name: str, root: Path, split: str, download: bool = False) -> Any:
+    choice = {"split": split} if name == "svhn" else {"train": split == "train"}
+    with reading(f"{name} in {root}"):
+        return _torchvision_class(name)(root, download=download, **choice)
+
+
+def _check_files(name: str, root: Path) -> None:
     """torchvision refuses a damaged data set without saying which file is at fault.
 
     Its checksums, which it tests again, are also what makes CIFAR's pickles safe to load.
     """
-    from torchvision.datasets import CIFAR10, MNIST, SVHN, mnist, utils
-
-    if issubclass(kind, MNIST):
-        for archive, _ in kind.resources:
-            file = folder / Path(archive).stem
-            with reading(file):
-                (mnist.read_image_file if "images" in archive else mnist.read_label_file)(str(file))
-        return
-    if issubclass(kind, CIFAR10):
-        files = [*kind.train_list, *kind.test_list, (kind.meta["filename"], kind.meta["md5"])]
+    kind, folder = _torchvision_class(name), root / MARKERS[name].parent
+    if name == "svhn":
+        files = [kind.split_list[split][1:] for split in ("train", "test")]
     else:
-        files = [SVHN.split_list[split][1:] for split in ("train", "test")]
-    for name, checksum in files:
-        if not utils.check_integrity(folder / name, checksum):
-            raise InputError(f"{folder / name} is missing, or differs from the published file")
+        files = [*kind.train_list, *kind.test_list, (kind.meta["filename"], kind.meta["md5"])]
+    for file, checksum in files:
+        with reading(folder / file), (folder / file).open("rb") as content:
+            if hashlib.file_digest(content, "md5").hexdigest() != checksum:
+                raise ValueError("it differs from the published file")
