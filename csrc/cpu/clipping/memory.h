@@ -18,8 +18,8 @@ inline void expect_full_write([[maybe_unused]] void* data, [[maybe_unused]] size
   constexpr uintptr_t kHugePage = 2 << 20;
   const auto address = reinterpret_cast<uintptr_t>(data);
   const uintptr_t first = (address + kHugePage - 1) & -kHugePage;
-  if (bytes >= 4 * kHugePage)
-    madvise(reinterpret_cast<void*>(first), (address + bytes - first) & -kHugePage, MADV_HUGEPAGE);
+  const uintptr_t last = (address + bytes) & -kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
 

@@ -15,7 +15,7 @@ constexpr int64_t kCutsForThreads = 4;
 // Samples up to this size are added in batches, while they are still in the core's cache from being
 // measured. Larger ones are read twice: keeping them in the shared cache measured no faster.
 constexpr int64_t kCachedSampleBytes = 512 << 10, kBatchBytes = 384 << 10;
-constexpr int64_t kFewestTeams = 4, kMostTeams = 32, kSamplesPerTeam = 32;
+constexpr int64_t kFewestTeams = 4, kMostTeams = 32, kSamplesPerTeam = 32, kBytesPerTeam = 2 << 20;
 
 // squares[i] is that of the range's sample i.
 void measure(const Pieces& pieces, SampleRange range, int workers, double* squares) {
@@ -153,7 +153,9 @@ void clip_accumulate(const Views& grads, double max_grad_norm, double deviation,
   }
 
   // Each team of samples has a thread and its own sums. Their number follows from the shapes alone.
-  const int64_t wanted = std::clamp(samples / kSamplesPerTeam, kFewestTeams, kMostTeams);
+  const int64_t worthwhile = std::max<int64_t>(2, samples * bytes / kBytesPerTeam);
+  const int64_t wanted =
+      std::min(worthwhile, std::clamp(samples / kSamplesPerTeam, kFewestTeams, kMostTeams));
   const int64_t team = round_up(ceil_div(samples, wanted), Pieces::kStreams);
   const int64_t teams = ceil_div(samples, team);
   const Scratch<char> team_sums(teams * bytes);
