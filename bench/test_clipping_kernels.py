@@ -10,6 +10,7 @@ from ndsgd_kernels.ops.affine_sample_grads import affine_sample_grads
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
 from ndsgd_kernels.ops.conv_squares import conv_squares
 from ndsgd_kernels.ops.outer_squares import outer_squares
+from ndsgd_kernels.ops.weighted_conv import weighted_conv
 from ndsgd_kernels.ops.weighted_outer import weighted_outer
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
 
@@ -81,6 +82,13 @@ def test_conv_sample_grads(race, sizes, memory_format):
 def test_conv_squares(race, sizes):
     arguments, peers = convolution(sizes)
     race("conv_squares", partial(conv_squares, *arguments), peers, BUDGET)
+
+
+@pytest.mark.parametrize("sizes", LATE_CONVOLUTIONS.values(), ids=LATE_CONVOLUTIONS)
+def test_weighted_conv(race, sizes):
+    (x, g, *geometry), peers = convolution(sizes)
+    ours = partial(weighted_conv, x, g, torch.rand(len(x)), *geometry)
+    race("weighted_conv", ours, peers, BUDGET)
 
 
 @pytest.mark.parametrize("layer", ["layer-norm", "group-norm"])

@@ -1,10 +1,19 @@
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from python_fallback.conv_sample_grads import tap_grads
 from python_fallback.sample_squares import ELEMENTS_AT_ONCE
+
+
+def sample_blocks(
+    x: Tensor, g: Tensor, alongside: Tensor, groups: int
+) -> Iterator[tuple[Tensor, ...]]:
+    """The three tensors, in blocks of as many samples as one tap's gradients have room for."""
+    samples = max(1, ELEMENTS_AT_ONCE // (1 + g.shape[1] * x.shape[1] // groups))
+    return zip(*(tensor.split(samples) for tensor in (x, g, alongside)), strict=True)
 
 
 def conv_squares(
@@ -17,8 +26,7 @@ def conv_squares(
     groups: int,
 ) -> Tensor:
     squares = x.new_zeros(x.shape[0], dtype=torch.float64)
-    samples = max(1, ELEMENTS_AT_ONCE // (1 + g.shape[1] * x.shape[1] // groups))
-    for x_part, g_part, total in zip(*(t.split(samples) for t in (x, g, squares)), strict=True):
+    for x_part, g_part, total in sample_blocks(x, g, squares, groups):
         for tap in itertools.product(*map(range, kernel_size)):
             grads = tap_grads(x_part, g_part, tap, stride, padding, dilation, groups)
             total += grads.square().sum((1, 2))

@@ -17,3 +17,7 @@ def empty_sums(grads: list[Tensor]) -> list[Tensor]:
 def empty_affine_grads(x: Tensor) -> tuple[Tensor, Tensor]:
     dweight = x.new_empty(x.shape[0], x.shape[2], dtype=accumulator(x.dtype))
     return dweight, torch.empty_like(dweight)
+
+
+def empty_filters(x: Tensor, g: Tensor, kernel_size: list[int], groups: int) -> Tensor:
+    return x.new_empty(g.shape[1], x.shape[1] // groups, *kernel_size)

@@ -22,6 +22,7 @@ OPS = (
     "weighted_outer",
     "conv_squares",
     "conv_sample_grads",
+    "weighted_conv",
     "affine_sample_grads",
     "embedding_squares",
 )

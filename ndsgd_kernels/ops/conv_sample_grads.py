@@ -14,9 +14,7 @@ from ndsgd_kernels.ops.samples import check_pair
 from python_fallback.conv_sample_grads import empty_grads
 from python_fallback.results import empty_squares
 
-ARGUMENTS = (
-    "Tensor x, Tensor g, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups"
-)
+GEOMETRY = "int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups"
 MAX_SETTING = 1 << 30
 
 
@@ -61,4 +59,6 @@ def _fake(x: Tensor, g: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return empty_grads(x, g, kernel_size, groups), empty_squares(x)
 
 
-conv_sample_grads = define(f"conv_sample_grads({ARGUMENTS}) -> (Tensor, Tensor)", _run, _fake)
+conv_sample_grads = define(
+    f"conv_sample_grads(Tensor x, Tensor g, {GEOMETRY}) -> (Tensor, Tensor)", _run, _fake
+)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ndsgd_kernels import backends
-from ndsgd_kernels.ops.conv_sample_grads import ARGUMENTS, check_convolution
+from ndsgd_kernels.ops.conv_sample_grads import GEOMETRY, check_convolution
 from ndsgd_kernels.ops.library import define
 from python_fallback.results import empty_squares
 
@@ -20,4 +20,4 @@ def _fake(x: Tensor, g: Tensor, *settings: Any) -> Tensor:
     return empty_squares(x)
 
 
-conv_squares = define(f"conv_squares({ARGUMENTS}) -> Tensor", _run, _fake)
+conv_squares = define(f"conv_squares(Tensor x, Tensor g, {GEOMETRY}) -> Tensor", _run, _fake)

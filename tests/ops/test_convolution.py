@@ -1,4 +1,4 @@
-"""conv_sample_grads and conv_squares."""
+"""conv_sample_grads, conv_squares and weighted_conv."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
 from ndsgd_kernels.ops.conv_squares import conv_squares
+from ndsgd_kernels.ops.weighted_conv import weighted_conv
 from python_fallback.precision import accumulator
 from tests.ops.samples import (
     assert_rounded,
@@ -16,6 +17,7 @@ from tests.ops.samples import (
     dtypes,
     each_dtype,
     each_layout,
+    laid_out,
     layouts,
     randn,
     squares_of,
@@ -62,6 +64,13 @@ class Layer:
         assert_rounded(grads, expected, accumulator(x.dtype))
         assert_squares(squares, squares_of(expected), x.dtype)
         assert_squares(conv_squares(x, g, *self.settings), squares_of(expected), x.dtype)
+
+        # Powers of two, as a GPU rounds its scaled copy to bfloat16.
+        weights = laid_out(2.0 ** -torch.randint(4, (len(x),), device=x.device), "gaps")
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            total = weighted_conv(x, g, weights, *self.settings)
+        assert total.is_contiguous()
+        assert_rounded(total, torch.tensordot(weights.double(), expected, 1), x.dtype, term=1)
 
 
 # One for each way to the norm.
@@ -113,6 +122,12 @@ def test_kinds_of_layer(device, layer):
     layer.check(*layer.tensors(device))
 
 
+@pytest.mark.parametrize("padding", [0, 1])
+def test_samples_in_several_batches(device, padding):
+    layer = Layer(100, 140, (7, 6), 3, padding=padding)
+    layer.check(*layer.tensors(device, samples=17))
+
+
 @st.composite
 def layers(draw):
     axes = draw(st.integers(1, 3))
@@ -148,6 +163,7 @@ def test_non_finite_values_stay_in_their_sample(device, layer, value):
     x[1, -1, 2, 2] = value
     for squares in conv_squares(x, g, *layer.settings), conv_sample_grads(x, g, *layer.settings)[1]:
         assert squares.isfinite().tolist() == [True, False, True]
+    assert weighted_conv(x, g, x.new_zeros(3), *layer.settings).isnan().any()
 
 
 def test_no_samples(device):
@@ -155,4 +171,5 @@ def test_no_samples(device):
     x, g = layer.tensors(device, samples=0)
     grads, squares = conv_sample_grads(x, g, *layer.settings)
     assert grads.shape == (0, 21, 3, 3, 3)
+    assert not weighted_conv(x, g, x.new_empty(0), *layer.settings).any()
     assert squares.shape == conv_squares(x, g, *layer.settings).shape == (0,)

@@ -139,11 +139,7 @@ void affine_sample_grads(const View& x, const View& g, const std::optional<View>
                          const std::optional<View>& rstd, const View& dweight, const View& dbias) {
   with_accumulator(x.dtype, [&](auto type) {
     using T = decltype(type);
-    if (is_empty(x)) {
-      for (const View& sums : {dweight, dbias})
-        std::fill_n(sums.as<T>(), x.shape[0] * x.shape[2], T{});
-      return;
-    }
+    if (is_empty(x)) return fill_zeros(dweight), fill_zeros(dbias);
     T zero = 0, one = 1;
     const auto constant = [&](T* value) {
       return View{value, dweight.dtype, {1, 1, 1}, {0, 0, 0}};

@@ -30,29 +30,25 @@ class Axes {
   }
   Axes(const Axes& other) { add(other); }
   Axes& operator=(const Axes& other) {
-    count_ = other.count_;
+    count_ = other.count_, volume_ = other.volume_;
     std::copy_n(other.axes_, count_, axes_);
     return *this;
   }
 
   int count() const { return count_; }
+  int64_t volume() const { return volume_; }
   const Axis& operator[](int i) const { return axes_[i]; }
   const Axis* begin() const { return axes_; }
   const Axis* end() const { return axes_ + count_; }
 
   Axes& add(const Axis& axis) {
     if (axis.size != 1) axes_[count_++] = axis;
+    volume_ *= axis.size;
     return *this;
   }
   Axes& add(const Axes& inner) {
     for (const Axis& axis : inner) add(axis);
     return *this;
-  }
-
-  int64_t volume() const {
-    int64_t volume = 1;
-    for (int i = 0; i < count_; ++i) volume *= axes_[i].size;
-    return volume;
   }
 
   // Whether `side` runs through consecutive elements.
@@ -97,6 +93,7 @@ class Axes {
       else
         result.add(axis);
     }
+    result.volume_ = volume_;
     return result;
   }
 
@@ -112,6 +109,7 @@ class Axes {
 
  private:
   int count_ = 0;
+  int64_t volume_ = 1;
   Axis axes_[64];  // a tensor with more axes above size 1 would have over 2^64 elements
 };
 

@@ -16,6 +16,7 @@ inline void bind_clipping(pybind11::module_& module) {
   module.def("weighted_outer", &weighted_outer, without_gil);
   module.def("conv_sample_grads", &conv_sample_grads, without_gil);
   module.def("conv_squares", &conv_squares, without_gil);
+  module.def("weighted_conv", &weighted_conv, without_gil);
   module.def("affine_sample_grads", &affine_sample_grads, without_gil);
   module.def("embedding_squares", &embedding_squares, without_gil);
 }

@@ -56,7 +56,7 @@ void cheapest_squares(const Convolution& conv, double* squares) {
 // Whether the gradients are empty or sums of nothing. If so, their norms are written.
 bool trivial(const View& x, const View& g, const View& squares) {
   if (!is_empty(x) && !is_empty(g)) return false;
-  std::fill_n(squares.as<double>(), x.shape[0], 0.0);
+  fill_zeros(squares);
   return true;
 }
 
@@ -90,9 +90,8 @@ Patches Convolution::padded_patches(int64_t unit) const {
 void conv_sample_grads(const View& x, const View& g, const Sizes& kernel_size, const Sizes& stride,
                        const Sizes& padding, const Sizes& dilation, int64_t groups,
                        const View& grads, const View& squares) {
-  const int64_t bytes = is_empty(grads) ? 0 : axes_of(grads).volume() * Data(grads).width();
-  if (trivial(x, g, squares)) return void(std::fill_n(grads.as<char>(), bytes, 0));
-  expect_full_write(grads.data, bytes);
+  if (trivial(x, g, squares)) return fill_zeros(grads);
+  expect_full_write(grads.data, bytes_of(grads));
   form_grads(describe(x, g, kernel_size, stride, padding, dilation, groups), grads,
              squares.as<double>());
 }
@@ -103,6 +102,14 @@ void conv_squares(const View& x, const View& g, const Sizes& kernel_size, const 
   if (trivial(x, g, squares)) return;
   cheapest_squares(describe(x, g, kernel_size, stride, padding, dilation, groups),
                    squares.as<double>());
+}
+
+void weighted_conv(const View& x, const View& g, const View& weights, const Sizes& kernel_size,
+                   const Sizes& stride, const Sizes& padding, const Sizes& dilation, int64_t groups,
+                   const View& sum) {
+  if (is_empty(x) || is_empty(g)) return fill_zeros(sum);
+  expect_full_write(sum.data, bytes_of(sum));
+  weighted_grad(describe(x, g, kernel_size, stride, padding, dilation, groups), weights, sum);
 }
 
 void outer_squares(const View& a, const View& g, const View& squares) {

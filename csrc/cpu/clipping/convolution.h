@@ -1,4 +1,4 @@
-// A convolution's input and output gradient, and the three ways to each sample's squared norm.
+// A convolution's input and output gradient, and the kernels that work on them.
 #pragma once
 
 #include <array>
@@ -81,6 +81,9 @@ void depthwise_grads(const Convolution& conv, Data grads, double* squares);
 // ‖AᵀG‖² = ⟨AAᵀ, GGᵀ⟩, where A's rows are the patches.
 double gram_cost(const Convolution& conv);
 void gram_squares(const Convolution& conv, double* squares);
+
+// Σ_b weights[b]·(sample b's gradient), in the layout of the layer's weight.
+void weighted_grad(const Convolution& conv, const View& weights, Data result);
 
 inline int vector_lanes(const Convolution& conv) {
   return conv.x.data.holds<double>() ? kLanes<double> : kLanes<float>;

@@ -52,6 +52,12 @@ inline bool is_empty(const View& view, size_t first = 0) {
   return std::find(view.shape.begin() + first, view.shape.end(), 0) != view.shape.end();
 }
 
+inline int64_t count_of(const View& view) { return is_empty(view) ? 0 : axes_of(view).volume(); }
+inline int64_t bytes_of(const View& view) { return count_of(view) * Data(view).width(); }
+
+// Of a result, which has no gaps.
+inline void fill_zeros(const View& view) { std::fill_n(view.as<char>(), bytes_of(view), 0); }
+
 // One side is float32 or float64. It runs on the calling thread.
 void copy(Data to, Data from, const Axes& axes);
 

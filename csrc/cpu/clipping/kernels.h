@@ -30,6 +30,9 @@ void conv_sample_grads(const View& x, const View& g, const Sizes& kernel_size, c
                        const View& grads, const View& squares);
 void conv_squares(const View& x, const View& g, const Sizes& kernel_size, const Sizes& stride,
                   const Sizes& padding, const Sizes& dilation, int64_t groups, const View& squares);
+void weighted_conv(const View& x, const View& g, const View& weights, const Sizes& kernel_size,
+                   const Sizes& stride, const Sizes& padding, const Sizes& dilation, int64_t groups,
+                   const View& sum);
 
 void affine_sample_grads(const View& x, const View& g, const std::optional<View>& mean,
                          const std::optional<View>& rstd, const View& dweight, const View& dbias);

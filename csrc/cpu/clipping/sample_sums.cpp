@@ -72,9 +72,8 @@ void write_sums(const Pieces& pieces, int64_t terms, const Views& results, doubl
                 const std::optional<View>& state, AddTerms&& add_terms) {
   Sizes offsets{0};
   for (const View& result : results) {
-    const int64_t count = is_empty(result) ? 0 : axes_of(result).volume();
-    offsets.push_back(offsets.back() + count);
-    expect_full_write(result.data, count * Data(result).width());
+    offsets.push_back(offsets.back() + count_of(result));
+    expect_full_write(result.data, bytes_of(result));
   }
   // Noise is counted in row-major order. A tensor that is stored in another gets it afterwards.
   std::vector<double> owed(results.size());

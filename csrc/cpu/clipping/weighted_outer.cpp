@@ -1,26 +1,12 @@
 #include "cpu/clipping/gemm.h"
 #include "cpu/clipping/kernels.h"
+#include "cpu/clipping/tiling.h"
 #include "cpu/clipping/work.h"
 
 namespace nk {
 namespace {
 
-// A task's block of the result. Each task packs its own operands, so larger blocks pack less.
-constexpr int64_t kMostRows = 512, kMostColumns = 512, kLeastSide = 32;
-
-struct Tiling {
-  int64_t height, width, down, across;
-
-  // Every element is summed in the same order whatever the tiling, so it may follow the threads.
-  Tiling(int64_t m, int64_t n, int workers)
-      : down(ceil_div(m, kMostRows)), across(ceil_div(n, kMostColumns)) {
-    while (down * across % workers && down * across < 4 * workers &&
-           std::max(m / down, n / across) >= 2 * kLeastSide)
-      ++(m / down > n / across ? down : across);
-    height = round_up(ceil_div(m, down), 2), width = round_up(ceil_div(n, across), 16);
-    down = ceil_div(m, height), across = ceil_div(n, width);
-  }
-};
+constexpr int64_t kMostRows = 512, kMostColumns = 512;
 
 // Multiplies each packed row, one of the positions from `first` on, by its sample's weight.
 template <class T>
@@ -41,11 +27,11 @@ void run(const View& a, const View& g, const View& weights, const View& sum) {
   const Axes depth{{a.shape[0], a.stride[0], g.stride[0]}, {positions, a.stride[1], g.stride[1]}};
   const Boxes slices(depth.merged(), kDepthBlock);
   const int workers = workers_for(depth.volume() * (m + n + m * n / 32.0) + m * n);
-  const Tiling tiling(m, n, workers);
+  const Tiling tiling(1, m, n, kMostRows, kMostColumns, workers);
   const bool in_place = Data(sum).holds<T>();
 
-  parallel_tasks(tiling.down * tiling.across, workers, [&](int64_t task, int) {
-    const int64_t i = task / tiling.across * tiling.height, j = task % tiling.across * tiling.width;
+  parallel_tasks(tiling.count(), workers, [&](int64_t task, int) {
+    const int64_t i = tiling.row(task), j = tiling.column(task);
     const int64_t rows = std::min(tiling.height, m - i), columns = std::min(tiling.width, n - j);
     const Block<T> left(slices.largest(), rows), right(slices.largest(), columns);
     const Transposed<T> transposed(left, slices.largest(), rows);
@@ -68,10 +54,8 @@ void run(const View& a, const View& g, const View& weights, const View& sum) {
 }  // namespace
 
 void weighted_outer(const View& a, const View& g, const View& weights, const View& sum) {
-  if (is_empty(sum)) return;
-  const int64_t bytes = sum.shape[0] * sum.shape[1] * Data(sum).width();
-  if (is_empty(a)) return void(std::memset(sum.data, 0, bytes));
-  expect_full_write(sum.data, bytes);
+  if (is_empty(a) || is_empty(g)) return fill_zeros(sum);
+  expect_full_write(sum.data, bytes_of(sum));
   with_accumulator(a.dtype, [&](auto type) { run<decltype(type)>(a, g, weights, sum); });
 }
 

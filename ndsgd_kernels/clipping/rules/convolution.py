@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels.clipping.rules.site import Grads, Site
-from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads, is_worth_forming, scale_samples
+from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads, is_worth_forming
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
 from ndsgd_kernels.ops.conv_squares import conv_squares
+from ndsgd_kernels.ops.weighted_conv import weighted_conv
 
 KINDS = ("Convolution",)
 
@@ -40,16 +41,7 @@ class Patches:
         return conv_squares(self.x, self.grad, *self.geometry)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        x, grad = self.x, self.grad
-        if x.numel() < grad.numel():
-            x = scale_samples(x, weights)
-        else:
-            grad = scale_samples(grad, weights)
-        _, stride, padding, dilation, groups = self.geometry
-        settings = stride, padding, dilation, False, [0] * len(stride), groups
-        return torch.ops.aten.convolution_backward.default(
-            grad, x, x.new_empty(self.shape), None, *settings, [False, True, False]
-        )[1]
+        return weighted_conv(self.x, self.grad, weights, *self.geometry)
 
     def compact(self) -> SampleGrads:
         if not is_worth_forming(len(self.x) * self.shape.numel(), self.x, self.grad):
