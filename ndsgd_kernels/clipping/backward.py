@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels.clipping import distributed
-from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.forward import Batch, Recorder
-from ndsgd_kernels.clipping.intercept import Request, accumulate
+from ndsgd_kernels.clipping.batch import Batch
+from ndsgd_kernels.clipping.errors import ClippingError, no_samples
+from ndsgd_kernels.clipping.forward import Recorder
+from ndsgd_kernels.clipping.intercept import SCALED, Request, accumulate
 from ndsgd_kernels.clipping.ownership.lineage import Lineage
 from ndsgd_kernels.clipping.ownership.samples import find_batch, trace_samples
 from ndsgd_kernels.clipping.passes import Passes
@@ -19,7 +20,7 @@ from ndsgd_kernels.clipping.unfused import unfused
 
 class ClippedBackward:
     def __init__(self, state: State, methods: Sequence[str], batch_dim: int | None) -> None:
-        self._state = state
+        self.state = state
         self.recorder = Recorder(state.roster.model, methods, batch_dim, self)
         self.declared: Batch | None = None
         # Of the last backward:
@@ -28,22 +29,30 @@ class ClippedBackward:
         self.rules: dict[str, str] = {}
 
     def claim(self, leaves: list[Tensor]) -> dict[int, str]:
-        self._state.roster.refresh()
-        names = self._state.roster.names
+        self.state.roster.refresh()
+        names = self.state.roster.names
         return {id(leaf): names[id(leaf)] for leaf in leaves if id(leaf) in names}
 
     def backward(self, request: Request) -> None:
-        state, first_name = self._state, next(iter(request.names.values()))
+        state, first_name = self.state, next(iter(request.names.values()))
         declared, self.declared = self.declared, None
         state.roster.check()
         state.finish_step()
         state.group.restart_if_zeroed()
         tally, shards = state.group.tally, state.roster.shards
         lineage = Lineage(request.graph, request.names, self.recorder.call_of)
+        self._check_scaler(request, first_name)
         if not lineage.has_data[request.graph[-1]]:
+            if lineage.uses_a_result:
+                raise no_samples(first_name, None)
             self._pass_through(request, tally.last_batch if tally.divisor else 1)
             state.group.remember(request.names.values())
             return
+        if any(call.counted_in is tally for call in lineage.calls):
+            raise ClippingError(
+                f"{first_name} already holds the clipped gradients of this forward pass's samples. "
+                "Add their losses and call backward once, or zero the gradients first"
+            )
         if tally.backwards and state.settings.loss_scale is None:
             raise ClippingError(
                 f"a second backward reached {first_name} before a step. To accumulate a Group, "
@@ -61,8 +70,18 @@ class ClippedBackward:
             self.norms, self.factors = request.loss.new_empty(0), {}
             self._count(0, ranks, request.loss.device)
             self._pass_through(request, 0)
+        for call in lineage.calls:
+            call.counted_in = tally
         # Another rank may have used a parameter that this one did not.
         state.group.remember(state.roster.clipped if ranks else request.names.values(), self.norms)
+
+    def _check_scaler(self, request: Request, name: str) -> None:
+        products = (vertex for vertex in request.graph[-4:] if vertex.kind == "Mul")
+        if self.state.scaler is None and any(SCALED in each.node.metadata for each in products):
+            raise ClippingError(
+                f"a GradScaler scaled the gradient of {name}, which would move max_grad_norm. "
+                "Pass it to attach as scaler"
+            )
 
     def _clip(
         self,
@@ -72,7 +91,7 @@ class ClippedBackward:
         declared: bool,
         ranks: distributed.Ranks | None,
     ) -> None:
-        state, shards = self._state, self._state.roster.shards
+        state, shards = self.state, self.state.roster.shards
         bounds = state.settings.bounds(state.noise.steps)
         layers = {key: bounds.layer_of(name) for key, name in request.names.items()}
         root = request.graph[-1]
@@ -96,8 +115,8 @@ class ClippedBackward:
         self, squares: dict[str, Tensor], bounds: Mapping[str, float], batch: int, loss: Tensor
     ) -> None:
         """The norms in true units, and each layer's min(1, C / norm)."""
-        unit: float | Tensor = self._state.settings.unit(batch)
-        if (scaler := self._state.scaler) is not None:
+        unit: float | Tensor = self.state.settings.unit(batch)
+        if (scaler := self.state.scaler) is not None:
             unit = unit / scaler.scale(torch.ones((), device=loss.device)).double()
         norms = {layer: each.sqrt() * unit for layer, each in squares.items()}
         # Adding 0 · norm turns an overflow into NaN, where a factor of 0 would hide it.
@@ -111,7 +130,7 @@ class ClippedBackward:
 
     def _count(self, batch: int, ranks: distributed.Ranks | None, device: torch.device) -> None:
         """Add the batch to the Group, and rescale what `.grad` already holds to match."""
-        state, tally = self._state, self._state.group.tally
+        state, tally = self.state, self.state.group.tally
         tally.local += batch
         tally.last_batch = batch
         tally.backwards += 1
@@ -127,7 +146,7 @@ class ClippedBackward:
 
     def _pass_through(self, request: Request, batch: int) -> None:
         """A backward with nothing to clip, weighted as the loss of a batch of this size."""
-        scale = self._state.settings.unit(batch) / (self._state.group.tally.divisor or 1)
+        scale = self.state.settings.unit(batch) / (self.state.group.tally.divisor or 1)
         if request.others:
             accumulate([request.loss], [request.grad], request.others, retain_graph=True)
         leaves = list(request.leaves().values())

@@ -11,14 +11,13 @@ from torch.optim import Optimizer
 
 from ndsgd_kernels.clipping import intercept
 from ndsgd_kernels.clipping.backward import ClippedBackward
+from ndsgd_kernels.clipping.batch import Batch
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.forward import Batch
 from ndsgd_kernels.clipping.group import Group, Tally
 from ndsgd_kernels.clipping.noise import Noise
 from ndsgd_kernels.clipping.roster import Excluded, Roster
 from ndsgd_kernels.clipping.settings import Setting, Settings
 from ndsgd_kernels.clipping.state import State
-from ndsgd_kernels.clipping.stepping import StepHooks
 
 STATE_VERSION = 1
 
@@ -89,7 +88,6 @@ class Clipper:
             for name in other.claim(list(state.roster.clipped.values())).values():
                 raise ClippingError(f"{name} already has a clipper; detach() that one first")
         self._backward = ClippedBackward(state, methods, batch_dim)
-        self._hooks = [StepHooks(state, index) for index in range(len(state.roster.optimizers))]
         intercept.install(self._backward)
 
     @property
@@ -114,7 +112,7 @@ class Clipper:
     @property
     def steps(self) -> int:
         """The optimizer steps taken, which is what schedules are given."""
-        return self._state.noise.steps + bool(self._state.stepped)
+        return self._state.steps
 
     def report(self) -> dict[str, str]:
         """The rule that each parameter took in the last backward. "general" is the slow one."""
@@ -125,7 +123,7 @@ class Clipper:
         """State the samples of the next backward: the input that holds them, or their number."""
         axis = self._backward.recorder.batch_dim or 0
         if isinstance(batch, Tensor) and batch.ndim > axis:
-            self._backward.declared = Batch.of(batch, axis)
+            self._backward.declared = Batch.of([batch], axis)
         elif isinstance(batch, int) and batch >= 0:
             self._backward.declared = Batch(batch, axis)
         else:
@@ -134,8 +132,6 @@ class Clipper:
     def detach(self) -> None:
         """Return the model and the optimizers to plain training."""
         self._backward.recorder.remove()
-        for hooks in self._hooks:
-            hooks.remove()
         intercept.uninstall(self._backward)
 
     def state_dict(self) -> dict[str, Any]:
@@ -154,7 +150,7 @@ class Clipper:
         self._configure(self._state.settings.with_values(saved["settings"]))
         self._state.noise.restart(saved["seed"], saved["steps"])
         self._state.group.restart(Tally(**deepcopy(saved["group"])))
-        self._state.stepped.clear()
+        self._state.is_stepping = False
 
     def _configure(self, settings: Settings) -> None:
         roster = self._state.roster

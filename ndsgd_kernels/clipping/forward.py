@@ -4,34 +4,20 @@ import functools
 import inspect
 import operator
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch import nn
 
 from ndsgd_kernels.clipping import distributed
+from ndsgd_kernels.clipping.batch import Batch, infer_batch, tensors_in
 from ndsgd_kernels.clipping.unfused import unfused
 
 REMEMBERED_CALLS = 256
-
-
-@dataclass(frozen=True)
-class Batch:
-    size: int
-    axis: int = 0
-    rival_size: int | None = None  # of axis 1, while nobody has said that the batch is not there
-    tensor: Callable[[], Tensor | None] = lambda: None  # a weak reference to the input
-
-    @staticmethod
-    def of(tensor: Tensor, axis: int | None) -> "Batch":
-        rival = tensor.shape[1] if axis is None and tensor.ndim > 1 else None
-        return Batch(tensor.shape[axis or 0], axis or 0, rival or None, weakref.ref(tensor))
 
 
 @dataclass(eq=False)
@@ -43,6 +29,7 @@ class Call:
     nodes: range  # autograd's sequence numbers, which count per thread
     outputs: frozenset[tuple[int, int]]  # sequence number and output of each returned tensor
     replicas: distributed.Ranks | None
+    counted_in: object = None  # the tally of the Group that holds its samples
 
 
 class Recorder:
@@ -88,39 +75,21 @@ class Recorder:
                 return call if sequence_nr in call.nodes else None
         return None
 
-    def _record(self, method: Callable[..., Any], args: Any, kwargs: Any, inputs: object) -> Any:
+    def _record(self, method: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Any]) -> Any:
         start, thread = torch.autograd._get_sequence_nr(), threading.get_ident()
         with unfused():
             result = method(*args, **kwargs)
         nodes = range(start, torch.autograd._get_sequence_nr())
-        made: list[Any] = [each for each in _tensors(result) if getattr(each, "grad_fn", None)]
+        made: list[Any] = [each for each in tensors_in(result) if getattr(each, "grad_fn", None)]
         outputs = frozenset((each.grad_fn._sequence_nr(), each.output_nr) for each in made)
         calls = self._calls
         while calls and calls[-1].thread == thread and calls[-1].nodes.start in nodes:
             outputs |= calls.pop().outputs
         if nodes:
-            batch = self._batch(_tensors(inputs), made)
+            batch = infer_batch(inputs, made, self.batch_dim)
             calls.append(Call(batch, thread, nodes, outputs, distributed.replicas()))
             self._threads.add(thread)
         return result
-
-    def _batch(self, inputs: Iterator[Tensor | PackedSequence], made: list[Tensor]) -> Batch | None:
-        axis = self.batch_dim or 0
-        for value in inputs:
-            if isinstance(value, PackedSequence):
-                return Batch(int(value.batch_sizes[0]))
-            if value.ndim <= axis:
-                continue
-            if value.shape[axis] == 1:
-                # A leading 1 may only broadcast, if the results follow another input instead.
-                sizes = {each.shape[axis : axis + 1] for each in made}
-                others = (each for each in inputs if isinstance(each, Tensor) and each.ndim > axis)
-                if (1,) not in sizes and any(
-                    each.shape[axis : axis + 1] in sizes for each in others
-                ):
-                    return None
-            return Batch.of(value, self.batch_dim)
-        return None
 
 
 class _Wrapper:
@@ -129,6 +98,11 @@ class _Wrapper:
     def __init__(self, recorder: Recorder, method: Callable[..., Any]) -> None:
         functools.update_wrapper(self, method, updated=())  # type: ignore[arg-type]
         self.recorder, self._method = recorder, method
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__code__":  # torch.export reads it
+            return getattr(self._method, name)
+        raise AttributeError(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.itemgetter(0), ((self._method,),)
@@ -144,7 +118,7 @@ class _RecordedMethod(_Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.recorder.owner is None or not torch.is_grad_enabled():
             return self._method(*args, **kwargs)
-        inputs = [args, [kwargs[name] for name in self._keywords if name in kwargs], kwargs]
+        inputs = [*args, *(kwargs[name] for name in self._keywords if name in kwargs), kwargs]
         return self.recorder.record(self._method, args, kwargs, inputs)
 
 
@@ -153,15 +127,3 @@ class _PlainState(_Wrapper):
         if isinstance(state := self._method(), dict):
             self.recorder.unwrap(state := dict(state))
         return state
-
-
-def _tensors(value: object) -> Iterator[Tensor | PackedSequence]:
-    if isinstance(value, Tensor | PackedSequence):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from _tensors(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
-    elif is_dataclass(value):
-        yield from _tensors(getattr(value, "__dict__", None))

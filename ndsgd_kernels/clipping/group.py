@@ -19,7 +19,7 @@ class Tally:
     last_batch: int = 0
     backwards: int = 0  # since the last step
     touched: list[str] = field(default_factory=list)  # parameters that got a gradient
-    noised: dict[int, int] = field(default_factory=dict)  # samples with noise, by optimizer
+    noised: dict[str, int] = field(default_factory=dict)  # samples with noise, by parameter
 
     @property
     def size(self) -> int:
@@ -37,9 +37,13 @@ class Group:
         self._norms: Tensor | None = None
 
     def restart_if_zeroed(self) -> None:
-        roster = self._roster
-        parts = (roster.held_by(i, self.tally.touched) for i in range(len(roster.optimizers)))
-        zeroed = {names[0]: self._were_zeroed(roster.grads(names)) for names in parts if names}
+        roster, tally = self._roster, self.tally
+        zeroed = {}
+        for held in roster.holdings:
+            names = [name for name in tally.touched if name in held]
+            # What no optimizer has stepped, none zeroes either.
+            if names := [name for name in names if name in tally.noised] or names:
+                zeroed[names[0]] = self._were_zeroed(roster.grads(names))
         if all(zeroed.values()):
             self.restart(Tally())
         elif any(zeroed.values()):
@@ -49,10 +53,12 @@ class Group:
                 "zero them together, or attach each part of the model on its own"
             )
 
-    def is_in(self, names: list[str]) -> bool:
+    def is_in(self, names: list[str], allow_edits: bool) -> bool:
         """Whether these parameters still hold the Group. It reads no value unless one changed."""
         grads = self._roster.grads(names)
-        return bool(grads) and not (self._were_edited(grads) and self._were_zeroed(grads))
+        if not self._were_edited(grads):
+            return bool(grads)
+        return allow_edits and not self._were_zeroed(grads)
 
     def divide_by(self, divisor: float) -> None:
         if self.tally.divisor not in (0, divisor):

@@ -1,21 +1,34 @@
-"""Routes `backward()` to the attached clippers. Torch has no hook that sees a whole graph, so
-while any clipper is attached this stands in for the function that starts the autograd engine.
+"""Routes `backward()` and `step()` to the attached clippers.
+
+Torch has no hook that sees a whole graph, so while any clipper is attached this module stands in
+for the function that starts the autograd engine.
 """
 
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from ndsgd_kernels.clipping import unfused
+from ndsgd_kernels.clipping import stepping, unfused
 from ndsgd_kernels.clipping.errors import ClippingError
 from ndsgd_kernels.clipping.graph import Vertex, leaves_behind, walk
+from ndsgd_kernels.clipping.state import State
+
+SCALED = "ndsgd_scaled"
 
 _start_engine = torch.autograd._engine_run_backward
+_scale_loss = torch.amp.GradScaler.scale
+_installed: list[ExitStack] = []  # what undoes the stand-ins, while they stand
 
 
 @dataclass
@@ -35,6 +48,8 @@ class Request:
 
 
 class Handler(Protocol):
+    state: State
+
     def claim(self, leaves: list[Tensor]) -> dict[int, str]:
         """The names, by id, of the leaves that this handler clips."""
 
@@ -50,15 +65,49 @@ def handlers() -> list[Handler]:
 
 def install(handler: Handler) -> None:
     _handlers.add(handler)
-    torch.autograd._engine_run_backward = _run_backward
-    unfused.install()
+    if _installed:
+        return
+    stand_ins = [
+        (torch.autograd, "_engine_run_backward", _run_backward),
+        (torch.amp.GradScaler, "scale", _scale),
+        *unfused.STAND_INS,
+    ]
+    _installed.append(stack := ExitStack())
+    stack.enter_context(register_optimizer_step_pre_hook(_before_step))
+    stack.enter_context(register_optimizer_step_post_hook(_after_step))
+    for owner, name, stand_in in stand_ins:
+        if name in vars(owner):
+            stack.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            stack.callback(delattr, owner, name)
+        setattr(owner, name, stand_in)
 
 
 def uninstall(handler: Handler) -> None:
     _handlers.discard(handler)
-    if not _handlers and torch.autograd._engine_run_backward is _run_backward:
-        torch.autograd._engine_run_backward = _start_engine
-        unfused.uninstall()
+    if _installed and not _handlers:
+        _installed.pop().close()
+
+
+@torch._disable_dynamo
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> stepping.Arguments:
+    for handler in handlers():
+        args, kwargs = stepping.before_step(handler.state, optimizer, (args, kwargs))
+    return args, kwargs
+
+
+@torch._disable_dynamo
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for handler in handlers():
+        stepping.after_step(handler.state, optimizer)
+
+
+def _scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+    """Marks a scaled loss, which would otherwise pass for one with large gradients."""
+    scaled = _scale_loss(scaler, outputs)
+    if scaler.is_enabled() and (node := getattr(scaled, "grad_fn", None)) is not None:
+        node.metadata[SCALED] = True
+    return scaled
 
 
 def accumulate(

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 
 from ndsgd_kernels.clipping.graph import Vertex
 from ndsgd_kernels.clipping.intercept import Request, accumulate
-from ndsgd_kernels.clipping.ownership.trace import Cut
+from ndsgd_kernels.clipping.ownership.head import Cut
 from ndsgd_kernels.clipping.plan import Plan, Use
 from ndsgd_kernels.clipping.rules.general import Replay
 from ndsgd_kernels.clipping.rules.site import Site
@@ -39,7 +39,7 @@ class Passes:
             self._layers |= dict.fromkeys(tangle.uses, layer)
             two_pass |= bool(others)
         # The first pass would run a penalty's nodes for the unclipped leaves, and free them.
-        two_pass |= bool(request.others and plan.trace.penalties)
+        two_pass |= bool(request.others and plan.trace.head.penalties)
         self.two_pass = two_pass or plan.needs_second_pass
         self._kept: dict[Use, SampleGrads] = {}
         self._replays: dict[Use, Replay] = {}
@@ -52,7 +52,10 @@ class Passes:
         prehooks: list[tuple[Vertex, Callable[[Grads], None]]] = [
             *((site.vertex, partial(self._apply_rule, site, rule)) for site, rule in plan.sites),
             *((op, partial(self._keep_for_replay, op)) for op in plan.replayed),
-            *((op, partial(self._penalty_grads.__setitem__, op)) for op, _ in plan.trace.penalties),
+            *(
+                (op, partial(self._penalty_grads.__setitem__, op))
+                for op, _ in plan.trace.head.penalties
+            ),
         ]
         ends = [GradientEdge(vertex.node, 0) for vertex, _ in prehooks]
         with ExitStack() as stack:
@@ -147,7 +150,7 @@ class Passes:
             use, piece = self._kept.popitem()
             like = use[0].node._input_metadata[0]
             totals[use] = piece.weighted(weights(self._layers[use], like.device, like.dtype))
-        for op, index in self._plan.trace.penalties:
+        for op, index in self._plan.trace.head.penalties:
             if (penalty := op.run(self._penalty_grads[op])[index]) is not None:
                 totals[op, index] = penalty * scale
         grads = [_shaped(total, op.input_shape(index)) for (op, index), total in totals.items()]
@@ -175,7 +178,7 @@ class Passes:
 
         request = self._request
         with ExitStack() as stack:
-            for cut in self._plan.trace.cuts:
+            for cut in self._plan.trace.head.cuts:
                 stack.enter_context(cut.vertex.node.register_hook(partial(reweight, cut)))
             keep = request.retain_graph or not last
             accumulate([request.loss], [request.grad * scale], self._parameters(layer), keep)

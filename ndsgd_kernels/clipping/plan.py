@@ -8,7 +8,8 @@ import torch
 from ndsgd_kernels.clipping import saved
 from ndsgd_kernels.clipping.graph import Edge, Vertex
 from ndsgd_kernels.clipping.ownership import kinds
-from ndsgd_kernels.clipping.ownership.trace import Cut, Trace
+from ndsgd_kernels.clipping.ownership.head import Cut
+from ndsgd_kernels.clipping.ownership.trace import Trace
 from ndsgd_kernels.clipping.rules import FAST_RULES
 from ndsgd_kernels.clipping.rules.site import Site
 
@@ -42,7 +43,7 @@ class Plan:
         self.sites: list[tuple[Site, ModuleType]] = []
         self.replayed: dict[Vertex, list[int]] = {}  # ops that take the general rule
         self.shared_cuts: list[Cut] = [
-            c for c in trace.cuts if c.vertex.source(c.index)[0] in trace.shared
+            c for c in trace.head.cuts if c.vertex.source(c.index)[0] in trace.shared
         ]
         self.direct: dict[Use, Vertex] = {}  # uses whose norm is their parameter's own
         self.tangles: list[Tangle] = []

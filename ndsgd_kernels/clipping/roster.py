@@ -16,14 +16,6 @@ def _is_within(name: str, prefix: str) -> bool:
     return name == prefix or not prefix or name.startswith(f"{prefix}.")
 
 
-def _stepping(optimizer: object) -> Optimizer:
-    """The optimizer itself, or the one inside a framework's wrapper."""
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
-    inner = getattr(optimizer, "optimizer", None)
-    return _stepping(inner) if isinstance(inner, Optimizer) else optimizer
-
-
 class Roster:
     def __init__(
         self,
@@ -34,15 +26,17 @@ class Roster:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
         self.model = unwrapped(model)
-        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
-        self.optimizers = [_stepping(each) for each in optimizers]
+        self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        for each in self._optimizers:
+            if not hasattr(each, "param_groups"):
+                raise TypeError(f"optimizer must be a torch optimizer, got {type(each).__name__}")
         self._exclude = [exclude] if isinstance(exclude, Excluded) else list(exclude)
         for entry in self._exclude:
             if not isinstance(entry, Excluded):
                 kind = type(entry).__name__
                 raise TypeError(f"exclude takes names, parameters and modules, got {kind}")
         self.check_names("exclude", [entry for entry in self._exclude if isinstance(entry, str)])
-        self._holders: dict[str, int] = {}
+        self.holdings: list[set[str]] = []  # the clipped parameters of each optimizer
         self.refresh()
 
     def refresh(self) -> None:
@@ -67,8 +61,10 @@ class Roster:
             grads += [unreduced[id(each)] for each in parameters if id(each) in unreduced]
         return grads
 
-    def held_by(self, optimizer: int, names: Iterable[str]) -> list[str]:
-        return [name for name in names if self._holders.get(name) == optimizer]
+    def stepped_by(self, optimizer: Optimizer) -> dict[str, None]:
+        """The names, in order, of the clipped parameters that any optimizer holds."""
+        held = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
+        return {self.names[key]: None for key in held if key in self.names}
 
     def check_names(self, argument: str, prefixes: Iterable[str]) -> None:
         for prefix in filter(None, prefixes):
@@ -77,29 +73,30 @@ class Roster:
 
     def check(self) -> None:
         """The model and the optimizers must agree on what is trained."""
-        holders = {}
-        for index, optimizer in enumerate(self.optimizers):
+        self.holdings = []
+        for optimizer in self._optimizers:
+            self.holdings.append(held := set())
             for number, group in enumerate(optimizer.param_groups):
                 for place, parameter in enumerate(group["params"]):
                     if name := self.names.get(id(parameter)):
-                        holders[name] = index
+                        held.add(name)
                     elif parameter.requires_grad and id(parameter) not in self._excluded:
                         raise ClippingError(
                             f"the optimizer's param_groups[{number}]['params'][{place}], of shape "
                             f"{list(parameter.shape)}, is not part of the attached model, so it "
                             "would not be clipped. Register it in the model, or list it in exclude"
                         )
+        optimized = set().union(*self.holdings)
         for name, parameter in self.clipped.items():
-            if name not in holders:
+            if name not in optimized:
                 raise ClippingError(
                     f"{name} is trainable, but no attached optimizer holds it. Add it to one, "
-                    "freeze it, or list it in exclude"
+                    "freeze it, list it in exclude, or detach and attach again"
                 )
             if parameter.is_complex():
                 raise ClippingError(f"{name} is complex. Store it as real, or list it in exclude")
             if not self.shards and is_distributed(parameter):
                 raise ClippingError(f"{name} is split across ranks; only FSDP2's sharding works")
-        self._holders |= holders
 
     def _parameters_of(self, entry: Excluded) -> list[Tensor]:
         if isinstance(entry, str):

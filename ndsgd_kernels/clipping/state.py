@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -17,9 +17,13 @@ class State:
     settings: Settings
     noise: Noise
     scaler: torch.amp.GradScaler | None
-    stepped: set[int] = field(default_factory=set)  # optimizers that have taken the current step
+    is_stepping: bool = False  # one optimizer has taken the step, and another may follow
+
+    @property
+    def steps(self) -> int:
+        return self.noise.steps + self.is_stepping
 
     def finish_step(self) -> None:
-        if self.stepped:
-            self.stepped.clear()
+        if self.is_stepping:
+            self.is_stepping = False
             self.noise.advance()

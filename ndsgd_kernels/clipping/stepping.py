@@ -1,4 +1,8 @@
-"""Adds the noise when an optimizer steps."""
+"""Adds the noise when any optimizer steps clipped parameters.
+
+The hooks are global, because the optimizer that steps is often not the one attached: it may sit
+inside a wrapper such as SAM or Lookahead, or have been built since.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,78 +19,74 @@ from ndsgd_kernels.clipping.state import State
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class StepHooks:
-    def __init__(self, state: State, index: int) -> None:
-        self._state, self._index = state, index
-        self._optimizer = state.roster.optimizers[index]
-        self._handles = [
-            self._optimizer.register_step_pre_hook(self._before),
-            self._optimizer.register_step_post_hook(self._after),
-        ]
+def before_step(state: State, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+    args, kwargs = arguments
+    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        _add_noise(state, optimizer)
+        return arguments
 
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+    def noised_closure() -> Any:
+        loss = closure()
+        _add_noise(state, optimizer)
+        return loss
 
-    def _before(self, _: Optimizer, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
-        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            self._add_noise()
-            return None
+    if len(args) > 1:
+        return (args[0], noised_closure, *args[2:]), kwargs
+    return args, kwargs | {"closure": noised_closure}
 
-        def noised_closure() -> Any:
-            loss = closure()
-            self._add_noise()
-            return loss
 
-        if len(args) > 1:
-            return (args[0], noised_closure, *args[2:]), kwargs
-        return args, kwargs | {"closure": noised_closure}
+def after_step(state: State, optimizer: Optimizer) -> None:
+    tally = state.group.tally
+    if not state.roster.stepped_by(optimizer):
+        return
+    # A fused optimizer skips inside its step.
+    state.is_stepping |= bool(tally.backwards) and not getattr(optimizer, "found_inf", False)
+    tally.backwards = 0
+    state.group.remember()
+    if all(name in tally.noised for name in tally.touched):
+        state.finish_step()
 
-    @torch._disable_dynamo
-    def _after(self, *_: object) -> None:
-        state = self._state
-        state.group.tally.backwards = 0
-        if getattr(self._optimizer, "found_inf", False):  # a fused optimizer skips inside its step
-            return
-        state.stepped.add(self._index)
-        if len(state.stepped) == len(state.roster.optimizers):
-            state.finish_step()
 
-    @torch._disable_dynamo
-    @torch.no_grad()
-    def _add_noise(self) -> None:
-        state, tally = self._state, self._state.group.tally
-        names = state.roster.held_by(self._index, tally.touched)
-        if not state.group.is_in(names):
-            self._refuse_foreign_gradients()
-            return
-        if not tally.divisor or tally.noised.get(self._index) == tally.size:
-            return
-        if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
-            self._unscale(scale)
-        samples = tally.size - tally.noised.get(self._index, 0)
-        deviations = state.settings.deviations(state.noise.steps, samples, tally.size)
-        stds = {name: deviations[deviations.layer_of(name)] for name in names}
-        state.noise.add(state.roster.parameters, stds)
-        tally.noised[self._index] = tally.size
-        state.group.remember()
+@torch._disable_dynamo
+@torch.no_grad()
+def _add_noise(state: State, optimizer: Optimizer) -> None:
+    tally, held = state.group.tally, state.roster.stepped_by(optimizer)
+    names = [name for name in tally.touched if name in held]
+    due = {name: tally.size - tally.noised.get(name, 0) for name in names}
+    is_repeated = not tally.backwards and all(name in tally.noised for name in names)
+    if not state.group.is_in(names, allow_edits=not is_repeated):
+        _refuse_foreign_gradients(state, held)
+        return
+    due = {name: samples for name, samples in due.items() if samples or name not in tally.noised}
+    if not (due and tally.divisor):
+        return
+    if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+        _unscale(optimizer, scale)
+    deviations = {
+        samples: state.settings.deviations(state.noise.steps, samples, tally.size)
+        for samples in set(due.values())
+    }
+    stds = {name: deviations[n][deviations[n].layer_of(name)] for name, n in due.items()}
+    if isinstance(optimizer, torch.optim.SparseAdam) and any(stds.values()):
+        raise ClippingError(f"noise makes the gradient of {names[0]} dense; use Adam for it")
+    state.noise.add(state.roster.parameters, stds)
+    tally.noised |= dict.fromkeys(due, tally.size)
 
-    def _refuse_foreign_gradients(self) -> None:
-        roster = self._state.roster
-        for name in roster.held_by(self._index, roster.clipped):
-            if has_values(roster.grads([name])):
-                raise ClippingError(
-                    f"the gradient of {name} did not come from backward(), so it was not clipped. "
-                    "Call backward() on the loss, or list the parameter in exclude"
-                )
 
-    def _unscale(self, scale: Tensor) -> None:
-        """A fused optimizer would unscale the noise along with the gradients."""
-        if self._state.scaler is None:
-            raise ClippingError("a GradScaler scaled this loss; pass it to attach as scaler")
-        for group in self._optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    local(parameter.grad).div_(scale.to(parameter.device))
-        self._optimizer.grad_scale = None  # type: ignore[attr-defined]
+def _refuse_foreign_gradients(state: State, names: dict[str, None]) -> None:
+    for name in names:
+        if has_values(state.roster.grads([name])):
+            raise ClippingError(
+                f"the gradient of {name} did not come from backward(), so it was not clipped. "
+                "Call backward() on the loss, or list the parameter in exclude"
+            )
+
+
+def _unscale(optimizer: Optimizer, scale: Tensor) -> None:
+    """A fused optimizer would unscale the noise along with the gradients."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                local(parameter.grad).div_(scale.to(parameter.device))
+    optimizer.grad_scale = None  # type: ignore[attr-defined]

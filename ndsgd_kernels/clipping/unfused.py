@@ -29,18 +29,6 @@ def unfused() -> Iterator[None]:
         _active.reset(token)
 
 
-def install() -> None:
-    CheckpointFunction.apply = staticmethod(_checkpoint)
-    for name in _RECURRENT:
-        setattr(torch._VF, name, partial(_recurrent, name))
-
-
-def uninstall() -> None:
-    del CheckpointFunction.apply
-    for name in _RECURRENT:
-        delattr(torch._VF, name)
-
-
 def _checkpoint(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
     if not _active.get():
         return _reentrant_checkpoint(function, preserve_rng_state, *args)
@@ -57,3 +45,9 @@ def _recurrent(name: str, x: Tensor, *args: Any) -> Any:
     output, *states = torch._decomp.decomposition_table[overload](x, *args)
     # Torch 2.11 gives an LSTM's final states an extra axis.
     return output, *(state.flatten(0, -3) for state in states)
+
+
+STAND_INS: list[tuple[object, str, object]] = [
+    (CheckpointFunction, "apply", staticmethod(_checkpoint)),
+    *((torch._VF, name, partial(_recurrent, name)) for name in _RECURRENT),
+]

@@ -167,6 +167,12 @@ def test_a_torchscript_layer():
         truth.assert_gradients(model, wanted)
 
 
+def test_export():
+    model, x = nn.Sequential(zoo.square(), nn.Tanh()), zoo.vectors(5)
+    truth.attached(model)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+
+
 def test_backward_in_another_thread():
     model, x, y = zoo.build("perceptron", 5)
     truth.attached(model, 0.1)

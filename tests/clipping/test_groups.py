@@ -49,13 +49,25 @@ def test_a_summed_loss_gives_the_clipped_sum():
 def test_a_second_backward_needs_the_loss_scale():
     model, x, y = zoo.build("perceptron", 5)
     _, clipper = truth.attached(model, BOUND)
+    backward(model, x, y)
+    with pytest.raises(nk.ClippingError, match="loss_scale"):
+        backward(model, x, y)
+    clipper.loss_scale = 1
+    backward(model, x, y)
+    truth.assert_gradients(model, expected(model, x, y))
+
+
+def test_one_forwards_samples_are_counted_once():
+    model, x, y = zoo.build("perceptron", 5)
+    truth.attached(model, BOUND, loss_scale=1)
     loss = F.cross_entropy(model(x), y)
     loss.backward(retain_graph=True)
-    with pytest.raises(nk.ClippingError, match="loss_scale"):
+    with pytest.raises(nk.ClippingError, match="Add their losses"):
         loss.backward()
-    clipper.loss_scale = 1
+    model.zero_grad()
     loss.backward()
     truth.assert_gradients(model, expected(model, x, y))
+    model.zero_grad()
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
 
@@ -117,6 +129,31 @@ def test_a_gradient_from_elsewhere_is_refused(trained_before):
     (model.head.bias.grad,) = torch.autograd.grad(F.cross_entropy(model(x), y), model.head.bias)
     with pytest.raises(nk.ClippingError, match=r"head\.bias did not come from backward"):
         optimizer.step()
+
+
+def test_a_gradient_added_in_place_from_elsewhere_is_refused():
+    model, x, y = zoo.build("perceptron", 5)
+    optimizer, _ = truth.attached(model, BOUND)
+    backward(model, x, y)
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    model.head.bias.grad += 1
+    with pytest.raises(nk.ClippingError, match="did not come from backward"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_gradients_that_no_optimizer_steps_do_not_hold_the_group_open(frozen):
+    model, x, y = zoo.build("perceptron", 5)
+    truth.attached(model, BOUND)
+    backward(model, x, y)
+    model.layers.requires_grad_(not frozen)
+    optimizer = torch.optim.SGD(model.head.parameters(), lr=0)
+    for _ in range(2):
+        optimizer.step()
+        optimizer.zero_grad()
+        backward(model, x, y)
+        truth.assert_gradients(model, {"head.bias": expected(model, x, y)["head.bias"]})
 
 
 def test_edits_survive_the_step():

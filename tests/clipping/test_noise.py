@@ -99,6 +99,29 @@ def test_a_closure_gets_the_same_step():
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+class Subclassed(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, Subclassed])
+def test_any_optimizer_that_steps_adds_the_noise_once(kind):
+    model = wide_model()
+    _, clipper = truth.attached(model, 1, 0.5)
+    noise = noise_of_step(model, kind(model.parameters(), lr=0))[0]
+    assert noise.std().item() == pytest.approx(0.25, rel=0.015)
+    assert clipper.steps == 1
+
+
+def test_sparse_adam_cannot_take_noise():
+    model = nn.Embedding(5, 2, sparse=True)
+    optimizer = torch.optim.SparseAdam(model.parameters())
+    nk.attach(model, optimizer, 1, 0.1)
+    model(torch.arange(3)).mean().backward()
+    with pytest.raises(nk.ClippingError, match="weight dense"):
+        optimizer.step()
+
+
 def test_schedules_follow_the_steps():
     model = wide_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0)

@@ -40,6 +40,13 @@ def test_half_precision_is_as_accurate_as_a_plain_backward(name, mode):
     assert relative_error(gradients(), truth.clipped_mean(grads, bound).values()) < 2 * plain_error
 
 
+def test_a_scaled_loss_needs_the_scaler():
+    model, x, y = zoo.build("perceptron", 4)
+    truth.attached(model)
+    with pytest.raises(nk.ClippingError, match="scaler"):
+        (torch.amp.GradScaler("cpu").scale(F.cross_entropy(model(x), y)) / 2).backward()
+
+
 def test_float16_autocast_needs_the_scaler():
     model, x, y = zoo.build("perceptron", 4)
     truth.attached(model)

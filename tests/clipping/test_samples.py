@@ -254,6 +254,7 @@ PENALTIES = {
         ((p - torch.ones_like(p)) ** 2 * p.detach().abs()).sum() for p in ps
     ),
     "orthogonal": lambda ps: sum(torch.dist(p @ p.T, torch.eye(len(p))) for p in ps if p.ndim == 2),
+    "from zeros(1)": lambda ps: sum((p.abs().sum() for p in ps), torch.zeros(1)),
     "flattened": lambda ps: nn.utils.parameters_to_vector(ps).norm(),
 }
 

@@ -50,6 +50,16 @@ class ScaleShift(torch.autograd.Function):
         return grad * scale, None, (grad * x).flatten(0, -2).sum(0)
 
 
+class Scrub(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.nan_to_num()
+
+
 def experts(m, x):
     rows = x.flatten(0, 1)
     weights, choices = m.gate(rows).softmax(-1).max(-1)
@@ -135,6 +145,7 @@ FAST = {
     "tied head": (words, tied_head),
     "table used twice": (words, lambda: Custom(lambda m, x: m.t(x) * m.t(x.flip(1)), t=nn.Embedding(WORDS, WIDTH))),
     "sparse table": (words, lambda: stack(nn.Embedding(WORDS, WIDTH, sparse=True))),
+    "selected rows": (words, lambda: Custom(lambda m, x: m.t.index_select(0, x[:, 0]) + m.b[x[:, 1:2]], t=(WORDS, WIDTH), b=(WORDS,))),
     "bag of words": (words, lambda: stack(nn.EmbeddingBag(WORDS, WIDTH, padding_idx=2))),
     "weighted bags": (words, lambda: Custom(bags, bag=nn.EmbeddingBag(WORDS, WIDTH, mode="sum"))),
     "positions": (sequences, lambda: between(lambda m, x: x + m.t(torch.arange(LENGTH, device=x.device)) - m.p[:LENGTH], t=nn.Embedding(WORDS, WIDTH), p=(WORDS, WIDTH))),
@@ -175,6 +186,7 @@ GENERAL = {
     "custom function": (sequences, lambda: between(lambda m, x: ScaleShift.apply(x, 0.5, m.s), s=(WIDTH,))),
     "indexed twice": (words, lambda: Custom(lambda m, x: m.t[x, x % 2], t=(WORDS, 2, WIDTH))),
     "exponent": (vectors, lambda: between(lambda m, x: (2 + x.cos()) ** m.p, p=(WIDTH,))),
+    "removes NaNs": (vectors, lambda: between(lambda m, x: Scrub.apply(x))),
     "bilinear": (vectors, lambda: between(lambda m, x: m.b(x, x.cos()), b=nn.Bilinear(WIDTH, WIDTH, WIDTH))),
     "prototypes": (vectors, lambda: between(lambda m, x: torch.cdist(x, m.p), p=(WIDTH, WIDTH))),
     "largest in the bag": (words, lambda: stack(nn.EmbeddingBag(WORDS, WIDTH, mode="max"))),

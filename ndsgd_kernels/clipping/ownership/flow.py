@@ -95,6 +95,8 @@ def _permute(vertex: Vertex, shape: Shape, axis: int) -> Axes:
 
 
 def _along_axes(vertex: Vertex, shape: Shape, axis: int) -> Axes:
+    if vertex.kind == "IndexSelect" and _reads_a_table(vertex):
+        return [None]
     saved = getattr(vertex.node, f"_saved_{kinds.ALONG_AXES[vertex.kind]}", None)
     saved = [saved] if isinstance(saved, int) else saved
     if not saved:
@@ -161,7 +163,11 @@ def _embedding(vertex: Vertex, shape: Shape, axis: int) -> Axes:
 
 
 def _index(vertex: Vertex, shape: Shape, axis: int) -> Axes:
-    return _embedding(vertex, shape, axis) if vertex.source(0)[0].leaf is not None else None
+    return [None] if _reads_a_table(vertex) else None
+
+
+def _reads_a_table(vertex: Vertex) -> bool:
+    return vertex.source(0)[0].leaf is not None
 
 
 _RULES: dict[str, AxisRule] = {

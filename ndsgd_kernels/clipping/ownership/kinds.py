@@ -68,4 +68,6 @@ DATA_SHAPED = _family("""
     Embedding EmbeddingBag Index IndexSelect Gather Take MaskedSelect Scatter Expand Repeat
     NllLoss NllLoss2D MultiMarginLoss MultilabelMarginLoss CtcLoss
 """)
+DISTANCES = _family("MseLoss SmoothL1Loss HuberLoss Dist")
+LAYERS = {*MATMULS, *LAYER_NORMS, *BATCH_NORMS, "NativeGroupNorm", "Convolution"}
 SUMS = _family("Add Sub Stack Cat")

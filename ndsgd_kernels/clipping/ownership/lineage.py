@@ -17,8 +17,9 @@ class Lineage:
         self.has_data: dict[Vertex, bool] = {}  # False: from parameters alone; inputs come first
         self.after_call: set[Vertex] = set()  # made in a forward call, or from its results
         self.calls: set[Call] = set()
-        self._graph = graph
-        self._behind: dict[Call, set[Vertex]] = {}
+        self.uses_a_result = False
+        # Parameters combined with a constant of their own shape, which may be a mask or the batch.
+        self._doubtful: set[Vertex] = set()
         for vertex in graph:
             if vertex.leaf is not None:
                 if id(vertex.leaf) in names:
@@ -28,7 +29,9 @@ class Lineage:
             if not sources:
                 continue
             call = call_of(vertex.node._sequence_nr())
-            data = any(map(self.has_data.get, sources)) or self._meets_data(vertex, call)
+            data = any(map(self.has_data.get, sources)) or self._meets_data(vertex)
+            if call is not None and not data:
+                data = self._acts_as_data(vertex, sources, call)
             self.has_data[vertex] = data
             if data and call is not None:
                 self.calls.add(call)
@@ -47,35 +50,36 @@ class Lineage:
             vertex = min(sources, key=self.has_data.__getitem__)
         return self.names[id(vertex.leaf)]
 
-    def _meets_data(self, vertex: Vertex, call: Call | None) -> bool:
+    def _meets_data(self, vertex: Vertex) -> bool:
         """Whether an op on parameters brings in data, as opposed to the constants of a penalty."""
         if vertex.kind in kinds.DATA_SHAPED:
             return True
-        if len(vertex.inputs) == 1:
+        if len(vertex.inputs) == 1 or vertex.kind in kinds.DISTANCES:
             return False
-        operands = self.operands(vertex)
-        shape = vertex.shapes[0]
+        operands, shape = self.operands(vertex), vertex.shapes[0]
         is_list = vertex.kind in ("Stack", "Cat") and len(shape) == 1
         if len(operands) == len(vertex.inputs) or is_list:
             return False
-        if vertex.kind in ("MseLoss", "SmoothL1Loss", "HuberLoss", "Dist"):
-            return False
         if vertex.kind not in kinds.ELEMENTWISE:
             return True
-        if any(source.shapes[nr] != shape for _, source, nr in operands):
-            return True
-        # The constant has the parameter's shape. It may still be the batch, as in x + positions.
-        if call is None or call.batch is None or call.batch.size not in shape[:2]:
-            return False
-        return call.batch.size == 1 or vertex in self._behind_outputs(call)
+        return any(source.shapes[nr] != shape for _, source, nr in operands)
 
-    def _behind_outputs(self, call: Call) -> set[Vertex]:
-        """What the call's results were computed from, leaving out a loss that it returns."""
-        if call not in self._behind:
-            found = self._behind[call] = set()
-            for vertex in reversed(self._graph):
-                shapes = enumerate(vertex.shapes)
-                number = vertex.node._sequence_nr()
-                if vertex in found or any(s and (number, nr) in call.outputs for nr, s in shapes):
-                    found.update([vertex], (edge[0] for edge in vertex.inputs if edge))
-        return self._behind[call]
+    def _acts_as_data(self, vertex: Vertex, sources: list[Vertex], call: Call) -> bool:
+        """A doubtful value is data once it goes through a layer, or comes out as the result."""
+        is_result = (vertex.node._sequence_nr(), 0) in call.outputs
+        self.uses_a_result |= is_result
+        batch = call.batch and call.batch.size
+        if _takes_a_constant(vertex) or (vertex.kind == "Stack" and len(vertex.inputs) == batch):
+            self._doubtful.add(vertex)
+        elif not self._doubtful.isdisjoint(sources):
+            self._doubtful.add(vertex)
+            if vertex.kind in kinds.LAYERS:
+                return True
+        return is_result and vertex in self._doubtful and vertex.shapes[0][:1] == [batch]
+
+
+def _takes_a_constant(vertex: Vertex) -> bool:
+    if vertex.kind in ("Mul", "Div") and vertex.inputs[1:] == [None]:
+        factor = vertex.node._raw_saved_other.data
+        return getattr(factor, "ndim", 1) > 0
+    return None in vertex.inputs and bool(vertex.shapes[0])

@@ -30,26 +30,33 @@ def _codes(batch: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.where(poisoned, math.nan, 0.0).to(device), owners.to(device)
 
 
+def _run(vertex: Vertex, layouts: dict[int, Layout], values: Tensor) -> list[Tensor | None]:
+    """The op's backward on gradients that hold one value for each sample."""
+    grads: list[Tensor | None] = [None] * len(vertex.shapes)
+    for nr, layout in layouts.items():
+        shape, dtype = vertex.shapes[nr], vertex.node._input_metadata[nr].dtype
+        grads[nr] = layout.spread(values.to(dtype), shape).expand(shape).contiguous()
+    return vertex.run(grads)
+
+
 def probe(
     vertex: Vertex, layouts: dict[int, Layout], wanted: list[int], batch: int
 ) -> dict[int, Layout | None]:
     """The layout of each wanted input: None where samples mix, left out if no gradient comes."""
-    outputs = vertex.node._input_metadata
-    poison, owners = _codes(batch, outputs[next(iter(layouts))].device)
+    poison, owners = _codes(batch, vertex.node._input_metadata[next(iter(layouts))].device)
     hits: dict[int, Tensor] = {}
     for bit, values in enumerate(poison):
-        grads: list[Tensor | None] = [None] * len(outputs)
-        for nr, layout in layouts.items():
-            shape = vertex.shapes[nr]
-            spread = layout.spread(values.to(outputs[nr].dtype), shape)
-            grads[nr] = spread.expand(shape).contiguous()
-        results = vertex.run(grads)
+        results = _run(vertex, layouts, values)
         for index in wanted:
             if (grad := results[index]) is not None:
                 if index not in hits:
                     hits[index] = torch.zeros_like(grad, dtype=torch.int32)
                 hits[index].add_(grad != 0, alpha=1 << bit)
     found = {index: owners.to(hit.device)[hit] for index, hit in hits.items() if hit.numel()}
+    if vertex.is_python:  # it may remove NaNs, and still pass a gradient on
+        results = _run(vertex, layouts, torch.linspace(1, 2, batch, device=poison.device))
+        for index, each in found.items():
+            each.masked_fill_((each == NOBODY) & (results[index] != 0), _SEVERAL)
     return {
         index: None if each.min() == _SEVERAL else from_owners(each)
         for index, each in found.items()

@@ -1,5 +1,6 @@
 """Rows looked up in a table: Embedding, `table[ids]`, and EmbeddingBag's sums and means."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from ndsgd_kernels.clipping.sample_grads import SampleGrads, scale_samples
 from ndsgd_kernels.clipping.saved import is_checkpointed
 from ndsgd_kernels.ops.embedding_squares import embedding_squares
 
-KINDS = ("Embedding", "EmbeddingBag", "Index")
+KINDS = ("Embedding", "EmbeddingBag", "Index", "IndexSelect")
 _MEAN, _MAX = 1, 2  # EmbeddingBag's modes
 
 
@@ -47,27 +48,30 @@ class Lookup:
 
 def accepts(site: Site) -> bool:
     vertex = site.vertex
+    if site.inputs != [0] or site.axis > len(site.shape) - len(vertex.input_shape(0)):
+        return False
+    if vertex.kind == "IndexSelect":
+        return vertex.setting("dim") == 0
     if vertex.kind == "Index":
         # A checkpoint gives out a list of saved tensors only once.
         ids: Sequence[Tensor] = () if is_checkpointed(vertex.node) else vertex.setting("indices")
-        by_row = len(ids) == 1 and ids[0].dtype in (torch.int32, torch.int64)
-        return by_row and len(vertex.input_shape(0)) == 2 and ids[0].ndim > 0
+        return len(ids) == 1 and ids[0].dtype in (torch.int32, torch.int64)
     takes_max = vertex.kind == "EmbeddingBag" and vertex.setting("mode") == _MAX
-    plain = not (takes_max or vertex.setting("scale_grad_by_freq"))
-    return plain and site.inputs == [0] and len(site.shape) > 1
+    return not (takes_max or vertex.setting("scale_grad_by_freq"))
 
 
 def sample_grads(site: Site, grad: Tensor) -> Grads:
     vertex = site.vertex
-    rows = vertex.input_shape(0)[0]
+    rows, *row_shape = vertex.input_shape(0)
+    padding_idx = signed(getattr(vertex.node, "_saved_padding_idx", -1))
     if vertex.kind == "Index":
-        ids, padding_idx = vertex.setting("indices")[0].to(grad.device).long() % rows, -1
+        ids = vertex.setting("indices")[0].to(grad.device).long() % rows
     else:
-        ids, padding_idx = vertex.saved("indices").long(), signed(vertex.setting("padding_idx"))
+        ids = vertex.saved("index" if vertex.kind == "IndexSelect" else "indices").long()
     if vertex.kind == "EmbeddingBag":
         ids, grad = _unbag(site, ids, grad, padding_idx)
     ids = site.by_sample(ids).reshape(site.batch, -1)
-    grad = site.by_sample(grad).reshape(*ids.shape, grad.shape[-1])
+    grad = site.by_sample(grad).reshape(*ids.shape, math.prod(row_shape))
     return {0: Lookup(ids, grad, rows, padding_idx, getattr(vertex.node, "_saved_sparse", False))}
 
 
