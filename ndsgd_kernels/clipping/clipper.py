@@ -136,6 +136,7 @@ class Clipper:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data. Schedules are code, so they are given to `attach` again."""
+        self._state.noise.catch_up()
         return {
             "version": STATE_VERSION,
             "seed": self._state.noise.seed,

@@ -32,6 +32,10 @@ class Noise:
         for state in self._states.values():
             state[1:].add_(1)
 
+    def catch_up(self) -> None:
+        """Count the steps that replays of a CUDA graph took without Python."""
+        self.steps = max([self.steps, *(int(state[1]) for state in self._states.values())])
+
     def add(self, parameters: dict[str, nn.Parameter], stds: dict[str, float]) -> None:
         """Add noise to the gradients named in `stds`; `parameters` fixes each one's place."""
         launches: dict[torch.device, list[tuple[Tensor, float, int]]] = defaultdict(list)

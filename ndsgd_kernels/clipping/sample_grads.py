@@ -73,7 +73,7 @@ class Outer:
     flipped: bool = False
 
     def dense(self, samples: slice) -> Tensor:
-        return oriented(self, torch.bmm(self.rows[samples].mT, self.columns[samples]))
+        return self._form(samples).dense(slice(None))
 
     def squares(self) -> Tensor:
         return outer_squares(self.rows, self.columns)
@@ -83,12 +83,15 @@ class Outer:
 
     def compact(self) -> SampleGrads:
         batch, _, m = self.rows.shape
-        if not is_worth_forming(batch * m * self.columns.shape[2], self.rows, self.columns):
-            return self
-        if not self.rows.is_cpu:
-            return Dense(self.dense(slice(None)))
-        # As a convolution with one tap, the product and its norm take one pass.
-        grads, squares = conv_sample_grads(self.rows.mT, self.columns.mT, [1], [1], [0], [1], 1)
+        elements = batch * m * self.columns.shape[2]
+        return (
+            self._form(slice(None)) if is_worth_forming(elements, self.rows, self.columns) else self
+        )
+
+    def _form(self, samples: slice) -> Dense:
+        """As a convolution with one tap: one pass gives the norms too, whatever the TF32 flags."""
+        x, grad = self.rows[samples].mT, self.columns[samples].mT
+        grads, squares = conv_sample_grads(x, grad, [1], [1], [0], [1], 1)
         return Dense(grads[..., 0].mT, squares, self.flipped)
 
 
@@ -100,7 +103,9 @@ class Stacked:
     columns: Tensor  # [B, H, T, n]
 
     def dense(self, samples: slice) -> Tensor:
-        return self.rows[samples].mT @ self.columns[samples]
+        rows, columns = self.rows[samples], self.columns[samples]
+        grads = Outer(rows.flatten(0, 1), columns.flatten(0, 1)).dense(slice(None))
+        return grads.unflatten(0, rows.shape[:2])
 
     def squares(self) -> Tensor:
         each = outer_squares(self.rows.flatten(0, 1), self.columns.flatten(0, 1))

@@ -95,13 +95,13 @@ def _along_positions(parts: list[Tensor]) -> Tensor:
 def _inner_products(product: Outer, ids: Tensor, grad: Tensor) -> Tensor:
     """⟨Σ_s rows_s ⊗ columns_s, Σ_t onehot(id_t) ⊗ grad_t⟩ for each sample."""
     batch, length, _ = product.rows.shape
-    dtype = torch.promote_types(grad.dtype, torch.float32)
+    columns = product.columns.double()  # which TF32 does not touch
     total = grad.new_zeros(batch, dtype=torch.float64)
     step = max(1, CHUNK_ELEMENTS // (batch * length))
     for part_ids, part in zip(ids.split(step, 1), grad.split(step, 1), strict=True):
         looked_up = product.rows.gather(2, part_ids[:, None].expand(-1, length, -1))
-        dots = torch.bmm(product.columns.to(dtype), part.to(dtype).mT)
-        total += (looked_up.double() * dots).sum((1, 2))
+        dots = torch.bmm(columns, part.double().mT)
+        total += (looked_up * dots).sum((1, 2))
     return total
 
 

@@ -1,5 +1,6 @@
 """Sorts a graph's vertices by what they were computed from."""
 
+import math
 from collections.abc import Callable
 
 from ndsgd_kernels.clipping.forward import Call
@@ -62,7 +63,9 @@ class Lineage:
             return False
         if vertex.kind not in kinds.ELEMENTWISE:
             return True
-        return any(source.shapes[nr] != shape for _, source, nr in operands)
+        return math.prod(shape) > 1 and any(
+            source.shapes[nr] != shape for _, source, nr in operands
+        )
 
     def _acts_as_data(self, vertex: Vertex, sources: list[Vertex], call: Call) -> bool:
         """A doubtful value is data once it goes through a layer, or comes out as the result."""
