@@ -45,8 +45,8 @@ def race(benchmark, request):
             lambda: times["ours"].append(seconds(ours)), setup=time_peers, rounds=rounds
         )
         medians = {name: statistics.median(t) for name, t in times.items()}
-        benchmark.extra_info.update(medians)
         case = request.node.callspec.id if hasattr(request.node, "callspec") else request.node.name
+        benchmark.extra_info.update(table=table, case=case, seconds=medians)
         ROWS[table].append((case, medians, note(medians) if note else ""))
         return medians
 

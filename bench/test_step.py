@@ -13,7 +13,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import ndsgd_kernels as nk
-from bench.step_models import ONE_PASS, TWO_PASS, loss_of
+from bench.step_models import ONE_PASS, TWO_PASS, loss_of, mlp, small_cnn
 
 BOUND, NOISE_MULTIPLIER = 1.0, 0.1
 ENGINE = torch.autograd.graph._engine_run_backward
@@ -112,4 +112,16 @@ def test_step(race, build):
         return f"| over plain: time {seconds['ours'] / seconds['plain']:.2f}x, memory {memory:.2f}x"
 
     table = "clipped step" if build in ONE_PASS else "clipped step with a second pass"
-    race(table, ours, peers, budget=4.0, note=note)
+    race(table, ours, peers, budget=6.0, note=note)
+
+
+@pytest.mark.parametrize("build", [mlp, small_cnn], ids=lambda build: build.__name__)
+def test_compiled_step(race, build):
+    model, batch = build()
+    ours, compiled = copy.deepcopy(model), torch.compile(copy.deepcopy(model))
+    nk.attach(ours, optimizer := sgd(ours), BOUND, noise_multiplier=NOISE_MULTIPLIER)
+    peers = {
+        "plain": plain_step(model, batch),
+        "plain-compiled": without_clipper(stepper(compiled, sgd(compiled), batch)),
+    }
+    race("clipped step of a compiled model", stepper(torch.compile(ours), optimizer, batch), peers)

@@ -87,12 +87,36 @@ def train_as_rank(rank, wrapper, name, split, always_syncs, options):
     return {key: t.full_tensor() if wrapper == "fsdp" else t for key, t in state.items()}
 
 
+def most_layers_gathered():
+    """While any layer's gradient is computed, in either pass."""
+    model = torch.nn.Sequential(*(zoo.square() for _ in range(5)))
+    weights, counts = [], []
+
+    def count(_):
+        counts.append(sum(weight.untyped_storage().size() > 0 for weight in weights))
+
+    def watch(layer, args, output):
+        weights.append(layer.weight)
+        output.register_hook(count)
+
+    for layer in model:
+        layer.register_forward_hook(watch)
+        fully_shard(layer)
+    optimizer = torch.optim.SGD(fully_shard(model).parameters())
+    nk.attach(model, optimizer, 0.1, 0.1)
+    model(zoo.vectors(3)).mean().backward()
+    assert len(counts) == 2 * 5
+    return max(counts)
+
+
 def run_rank(rank, folder):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
     results = {case: train_as_rank(rank, *arguments) for case, arguments in CASES.items()}
     torch.save(results, folder / f"{rank}.pt")
+    assert most_layers_gathered() <= 2  # the layer at work, and the one fetched ahead
+    dist.barrier()
     dist.destroy_process_group()
 
 
