@@ -20,7 +20,7 @@ struct Inner {
   }
 
   // The rounding error is a few units in the last place of the diagonal's share, unless entries
-  // left float32's range. So this holds the relative error under about 1e-5.
+  // left float32's range. So this holds the relative error to a few times 1e-5.
   bool float32_sufficed() const {
     return std::isfinite(value + traces) && value > diagonal / 64 && value > 1e-30 * (1 + traces);
   }
