@@ -65,7 +65,7 @@ class Layer:
         assert_squares(squares, squares_of(expected), x.dtype)
         assert_squares(conv_squares(x, g, *self.settings), squares_of(expected), x.dtype)
 
-        # Powers of two, as a GPU rounds its scaled copy to bfloat16.
+        # Powers of two, as some backends round a scaled copy to bfloat16.
         weights = laid_out(2.0 ** -torch.randint(4, (len(x),), device=x.device), "gaps")
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             total = weighted_conv(x, g, weights, *self.settings)
@@ -126,6 +126,11 @@ def test_kinds_of_layer(device, layer):
 def test_samples_in_several_batches(device, padding):
     layer = Layer(100, 140, (7, 6), 3, padding=padding)
     layer.check(*layer.tensors(device, samples=17))
+
+
+def test_a_wide_bfloat16_layer(device):
+    layer = Layer(128, 130, (7, 7), 2, padding=1)
+    layer.check(*layer.tensors(device, dtype=torch.bfloat16))
 
 
 @st.composite

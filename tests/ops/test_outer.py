@@ -71,6 +71,15 @@ def test_any_shape(device, samples, positions, widths, dtype, layout):
     check(*(randn(device, samples, positions, n, dtype=dtype, layout=each) for n, each in pairs))
 
 
+def test_wide_bfloat16_layers(device):
+    """Some backends round a scaled copy to bfloat16, which powers of two survive."""
+    a, g = factors(device, 3, 5, 200, 193, dtype=torch.bfloat16, layout="gaps")
+    weights = torch.tensor([1.0, 0.25, 2.0**-30], device=device)
+    with torch.autocast(device.type, torch.float16):
+        total = weighted_outer(a, g, weights)
+    assert_rounded(total, torch.tensordot(weights.double(), products(a, g), 1), a.dtype)
+
+
 def test_expanded_factors(device):
     check(randn(device, 1, 9, 70).expand(3, 9, 70), randn(device, 3, 1, 1).expand(3, 9, 80))
 

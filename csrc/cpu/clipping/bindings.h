@@ -7,6 +7,11 @@ namespace nk {
 
 inline void bind_clipping(pybind11::module_& module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+#if defined(__AVX512F__)
+  module.attr("has_bfloat16_dot") = __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  module.attr("has_bfloat16_dot") = false;
+#endif
   module.def("add_noise", &add_noise, without_gil);
   module.def("sample_squares", &sample_squares, without_gil);
   module.def("per_sample_norms", &per_sample_norms, without_gil);

@@ -2,10 +2,14 @@ from torch import Tensor
 
 from ndsgd_kernels.backends.cpu import native
 from ndsgd_kernels.backends.cpu.conv_sample_grads import conv_sample_grads
+from ndsgd_kernels.backends.cpu.weighted_outer import has_faster_products
 from ndsgd_kernels.backends.cpu.weighted_sum import weighted_sum
 from python_fallback.results import empty_filters
+from python_fallback.scaled_products import scaled_conv
 
 FEWEST_CHANNELS = 8
+# From which torch's bfloat16 gradient timed 20-30% faster, with its copy.
+SCALED_CHANNELS, SCALED_POSITIONS = 128, 49
 
 
 def weighted_conv(
@@ -25,6 +29,9 @@ def weighted_conv(
         # Too narrow for the product's tiles, and so narrow that per-sample gradients are small.
         grads, _ = conv_sample_grads(x, g, *geometry)
         return weighted_sum([grads], weights)[0].to(x.dtype)
+    is_large = narrowest >= SCALED_CHANNELS * groups and g.shape[2:].numel() >= SCALED_POSITIONS
+    if is_large and has_faster_products(x.dtype):
+        return scaled_conv(x, g, weights, *geometry)
     total = empty_filters(x, g, kernel_size, groups)
     native().weighted_conv(x, g, weights, *geometry, total)
     return total
