@@ -154,7 +154,8 @@ class Passes:
             if (penalty := op.run(self._penalty_grads[op])[index]) is not None:
                 totals[op, index] = penalty * scale
         grads = [_shaped(total, op.input_shape(index)) for (op, index), total in totals.items()]
-        roots = [_root(op, index, grad) for (op, index), grad in zip(totals, grads, strict=True)]
+        with torch.enable_grad():
+            roots = [_root(*use, grad) for use, grad in zip(totals, grads, strict=True)]
         zeros = [torch.zeros_like(parameter) for parameter in idle]
         keep = self._request.retain_graph
         accumulate([*roots, *idle], [*grads, *zeros], self._parameters(None), keep)
@@ -205,5 +206,4 @@ def _root(op: Vertex, index: int, grad: Tensor) -> Tensor | GradientEdge:
     parameter = op.source(index)[0].leaf
     if parameter is None or grad.is_sparse:
         return op.input_edge(index)
-    with torch.enable_grad():
-        return parameter.view(parameter.shape)
+    return parameter.view_as(parameter)

@@ -54,6 +54,8 @@ def summed(site: Site, grad: Tensor, index: int) -> Dense:
     """Sum an output-shaped gradient to the shape of an input, sample by sample."""
     target = site.vertex.input_shape(index)
     target = [1] * (grad.ndim - len(target)) + target
+    if site.has_a_row_each and target[1:] == site.shape[1:] and target[0] == 1:
+        return Dense(grad)
     grads = site.by_sample(grad)
     if site.vertex.kind == "Repeat":
         pairs = [(size // part, part) for size, part in zip(grads.shape[1:], target, strict=True)]

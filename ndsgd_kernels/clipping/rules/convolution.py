@@ -51,10 +51,9 @@ class Patches:
 
 def accepts(site: Site) -> bool:
     vertex = site.vertex
-    has_frames = site.layout.owners is not None or site.shape[0] != site.batch
     # Otherwise the transpose of a transposed convolution has more positions than its input.
     fits = max(vertex.setting("output_padding")) < min(vertex.setting("stride"))
-    return 0 not in site.inputs and fits and not (has_frames and len(site.shape) == 5)
+    return 0 not in site.inputs and fits and (site.has_a_row_each or len(site.shape) < 5)
 
 
 def sample_grads(site: Site, grad: Tensor) -> Grads:
@@ -76,7 +75,7 @@ def _weight(site: Site, grad: Tensor) -> Patches:
         (list(vertex.setting(name)) * len(kernel))[: len(kernel)]
         for name in ("stride", "padding", "dilation")
     )
-    if site.layout.owners is not None or len(x) != site.batch:
+    if not site.has_a_row_each:
         # A sample's several frames become one more axis, which the kernel does not span.
         x, grad = (site.by_sample(each).transpose(1, 2) for each in (x, grad))
         kernel, stride, padding, dilation = (

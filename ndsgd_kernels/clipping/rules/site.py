@@ -24,6 +24,11 @@ class Site:
     def shape(self) -> Shape:
         return self.vertex.shapes[0]
 
+    @property
+    def has_a_row_each(self) -> bool:
+        """Whether axis 0 of the output is the batch, in order."""
+        return self.axis == 0 and self.layout.owners is None and self.shape[0] == self.batch
+
     def by_sample(self, tensor: Tensor, axis: int | None = None) -> Tensor:
         """Add a leading sample axis to a tensor that has the output's rows along `axis`."""
         axis = self.axis if axis is None else axis
@@ -31,5 +36,4 @@ class Site:
 
     def sum_rows(self, per_row: Tensor) -> Dense:
         """Per-sample gradients from those of each index of the output's axis 0."""
-        rows = self.by_sample(per_row)
-        return Dense(rows[:, 0] if rows.shape[1] == 1 else rows.sum(1))
+        return Dense(per_row if self.has_a_row_each else self.by_sample(per_row).sum(1))
