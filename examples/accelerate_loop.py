@@ -38,4 +38,5 @@ for _ in range(EPOCHS):
 accelerator.print(f"LID {monitor.history['1'][-1]:.1f}")
 predicted = net(inputs.to(accelerator.device)).argmax(1).cpu()
 accelerator.print(f"accuracy {(predicted == labels).float().mean():.2f}")
+accelerator.wait_for_everyone()
 accelerator.end_training()

@@ -48,4 +48,5 @@ for _ in range(5):
 accuracy = (model(inputs).argmax(1) == labels).float().mean()
 if rank == 0:
     print(f"accuracy {accuracy:.2f}")
+dist.barrier()
 dist.destroy_process_group()

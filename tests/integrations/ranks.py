@@ -1,5 +1,6 @@
 """What each of test_ranks' two processes runs: three Groups of 8 samples, the last one short."""
 
+import os
 import sys
 
 import pytest
@@ -65,3 +66,7 @@ if __name__ == "__main__":
     check_huggingface(sys.argv[1])
     check_lightning()
     check_that_d2l_decides_once(sys.argv[1], runs.turn_at_the_third_epoch(pytest.MonkeyPatch()))
+    dist.barrier()
+    dist.destroy_process_group()
+    # The frameworks keep the group alive, and its threads can abort the interpreter's shutdown.
+    os._exit(0)
