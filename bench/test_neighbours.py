@@ -17,6 +17,7 @@ from sklearn.neighbors import NearestNeighbors
 from torch import nn
 
 import ndsgd_kernels as nk
+from ndsgd_kernels.backends import cpu
 from tests.point_sets import POINT_SETS
 
 SELF = [
@@ -104,7 +105,7 @@ def race_search(race, table, case, op=nk.knn):
         table,
         lambda: op(x, k, reference, batched=True),
         peers(x, reference, k),
-        budget=1.0,
+        budget=0.6,
         hopeless=1.5 if flops > 1e9 else 4.0,
         note=lambda t: f"{flops / t['ours'] / rate:.0%} of sgemm's {rate / 1e9:.0f} GFLOP/s",
     )
@@ -125,6 +126,13 @@ def test_separate_reference(race, case):
     race_search(race, "knn, separate reference", case)
 
 
+@pytest.mark.skipif("avx2" not in cpu.targets()[1:], reason="AVX2 is not a second choice here")
+@pytest.mark.parametrize("case", [*SELF[:4], OTHER[0], SEPARATE[2], SEPARATE[-1]])
+def test_avx2_build(race, case):
+    with cpu.target("avx2"):
+        race_search(race, "knn, held to AVX2 while the peers are not", case)
+
+
 @pytest.mark.parametrize("case", ["10x128x256 k20", "10000x128 k20"])
 def test_lid(race, case):
     race_search(race, "lid", case, nk.lid)
@@ -143,7 +151,7 @@ def test_lid_with_backward(race, case):
         "lid, forward and backward",
         lambda: torch.autograd.grad(nk.lid(x, k, batched=True).sum(), x),
         {"autograd": autograd},
-        budget=1.0,
+        budget=0.6,
     )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +50,7 @@ def check_arguments(
     if reference is not None:
         check_points("reference", reference, batched)
         check_same_dtype(x, reference)
-    if isinstance(k, bool) or not hasattr(k, "__index__"):
+    if isinstance(k, bool) or not isinstance(k, (int, np.integer, torch.SymInt)):
         raise TypeError(f"k must be an integer, got {k!r}")
     if not -MAX_ROWS <= k <= MAX_ROWS:
         raise ValueError(f"k is out of range: {k}")
