@@ -26,7 +26,8 @@ SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-rec
 SANITIZED := build/sanitize
 sanitize: $(VENV)/.train $(VENV)/.test
 	$(BIN)/python -m pip install --quiet setuptools pybind11
-	CPPFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" NDSGD_BUILD_TARGETS=baseline,avx2,avx512 \
+	CPPFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
+		NDSGD_OPTIMIZE=-O1 NDSGD_BUILD_TARGETS=baseline,avx2,avx512 \
 		$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 NDSGD_SANITIZED=$(SANITIZED)/lib \

@@ -15,6 +15,7 @@ from setuptools import setup
 from setuptools.errors import CompileError
 from setuptools.modified import newer_group
 
+OPTIMIZE = os.environ.get("NDSGD_OPTIMIZE", "-O3")  # sanitizers take minutes at -O3
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 TARGETS: dict[str, list[str]] = {"baseline": []}
@@ -39,7 +40,7 @@ def cpu_extension(target: str) -> Pybind11Extension:
         depends=sources("csrc", "*.h"),
         include_dirs=["csrc"],
         define_macros=[("NK_MODULE", f"_{target}")],
-        extra_compile_args=["-O3", "-fno-wrapv", "-fno-math-errno", *TARGETS[target]],
+        extra_compile_args=[OPTIMIZE, "-fno-wrapv", "-fno-math-errno", *TARGETS[target]],
         cxx_std=17,
         optional=True,
     )
