@@ -11,7 +11,7 @@ demo: $(VENV)/.train
 test: $(VENV)/.train $(VENV)/.test $(VENV)/.lightning $(VENV)/.huggingface
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
 
-lint: $(VENV)/.train $(VENV)/.test $(VENV)/.lint
+lint: $(VENV)/.train $(VENV)/.lightning $(VENV)/.huggingface $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -52,6 +52,7 @@ def cuda_extension() -> Pybind11Extension:
         sources("csrc/cuda", "*.c[up]*"),
         depends=[*sources("csrc/cuda", "*.h"), "csrc/philox.h"],
         include_dirs=["csrc", sysconfig.get_path("include")],
+        cxx_std=17,
         optional=True,
     )
 

@@ -155,6 +155,7 @@ def test_a_lazy_model():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_torchscript_layer():
     model = nn.Sequential(zoo.square(), nn.Sequential(zoo.square(), nn.Tanh(), zoo.square()))
     x, y = zoo.vectors(5), torch.randint(3, (5,))
