@@ -185,8 +185,6 @@ def test_memory(capsys):
     forward, both = map(float, subprocess.check_output([sys.executable, "-c", PEAK_MEMORY]).split())
     copy, pairs = (math.prod(shape) / 2**20 for shape in [(200_000, 128, 4), (200_000, 20)])
     with capsys.disabled():
-        print(
-            f"\nlid at 200000x128 k20, beyond the input's {copy:.0f} MiB: forward {forward:.0f} MiB, "
-            f"with backward {both:.0f} MiB (the gradient is {copy:.0f}, the results {12 * pairs:.0f})"
-        )
+        print(f"\nlid at 200000x128 k20, in MiB beyond the input's {copy:.0f}:")
+        print(f"forward {forward:.0f} (results {12 * pairs:.0f}), with backward {both:.0f}")
     assert both < copy + 64 * pairs
