@@ -30,6 +30,8 @@ def train_prepared(
 ) -> dict[str, Any]:
     """As `train`, on data that has its subset and its noise already."""
     world = World.current()
+    if data.encoding and out.resolve().is_relative_to(Path(config.data).resolve()):
+        raise InputError(f"--out {out} lies in --data, where its files would be read as samples")
     # Built first, so that settings it refuses cannot cost an existing run.
     trainer = Trainer(config, data, matrix, world)
     world.on_first(lambda: run_folder.claim(out, config, resume, overwrite))

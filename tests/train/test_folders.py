@@ -128,3 +128,8 @@ def test_the_saved_model_classifies_files(
     root = request.getfixturevalue(source)
     ndsgd("train --method ce --epochs 10", data=root)
     assert Classifier.load(tmp_path / "run").predict([root / file for file in files]) == classes
+
+
+def test_a_run_folder_among_the_classes_is_refused(ndsgd, pictures):
+    with pytest.raises(SystemExit, match="lies in --data"):
+        ndsgd("train", out="pictures/runs", data=pictures)
