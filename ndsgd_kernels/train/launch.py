@@ -63,5 +63,6 @@ def joined() -> Iterator[None]:
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     try:
         yield
+        dist.barrier()  # or a rank may exit while gloo's threads are still at work
     finally:
         dist.destroy_process_group()
