@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Idle OpenMP threads must sleep, or they spin on the cores that the other workers need.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8
 NATIVE := $(shell find csrc -type f)
 
 .PHONY: demo test lint bench sanitize test-triton-3.6 gpu-check gpu-sweep install-check
@@ -9,7 +11,7 @@ demo: $(VENV)/.train
 	$(BIN)/ndsgd demo
 
 test: $(VENV)/.train $(VENV)/.test $(VENV)/.lightning $(VENV)/.huggingface
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(PYTEST)
 
 lint: $(VENV)/.train $(VENV)/.lightning $(VENV)/.huggingface $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -36,7 +38,7 @@ sanitize: $(VENV)/.train $(VENV)/.test
 
 # The oldest supported Triton, kept beside the environment's own.
 test-triton-3.6: $(VENV)/.train $(VENV)/.test $(VENV)/triton-3.6
-	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m pytest -n auto --maxprocesses 8 -k "triton or gpu"
+	PYTHONPATH=$(VENV)/triton-3.6 $(PYTEST) -k "triton or gpu"
 
 $(VENV)/triton-3.6: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ "triton==3.6.*"
