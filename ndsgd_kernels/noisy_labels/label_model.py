@@ -82,11 +82,12 @@ def _rate_floors(logits: Tensor, labels: Tensor) -> tuple[float, Tensor]:
 def _surest(wrong: Tensor) -> tuple[float, int]:
     """The share of `wrong` in the prefix with the lowest upper bound on it, and its length.
 
-    This is best bin estimation (Garg et al. 2021).
+    This is best bin estimation (Garg et al. 2021). With a narrower bound, a few lucky samples at
+    the head often win, and hide 40% of pair noise.
     """
     count = torch.arange(1, len(wrong) + 1, device=wrong.device)
     share = wrong.cumsum(0) / count
-    best = int((share + count.rsqrt()).argmin())
+    best = int((share + 2 * count.rsqrt()).argmin())
     return float(share[best]), best + 1
 
 

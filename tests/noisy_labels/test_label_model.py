@@ -39,3 +39,13 @@ def test_any_predictions_give_probabilities(classes, samples, scale):
     fit = fit_label_model(logits, labels, torch.arange(samples) < samples // 5)
     torch.testing.assert_close(fit.posterior.sum(1), torch.ones(samples))
     torch.testing.assert_close(fit.matrix.sum(1), torch.ones(classes))
+
+
+def test_a_lucky_few_among_the_surest_do_not_hide_pair_noise():
+    clean, matrix = torch.arange(5000) % 10, nk.noise_matrix("pair", 10, 0.4)
+    logits = (matrix[clean].float() + 0.005).log() + 0.4 * torch.randn(5000, 10)
+    labels = nk.corrupt_labels(clean, matrix)
+    surest = logits[:1000].softmax(1).amax(1).topk(8).indices
+    labels[surest] = logits[surest].argmax(1)
+    fit = fit_label_model(logits, labels, torch.arange(5000) < 1000)
+    assert fit.rate == pytest.approx(0.4, abs=0.04)
