@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 OURS, PEER = "#1f6fb2", "#b9bec5"
+BEHIND_LABELS = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
 def rows_of(results, table):
@@ -23,7 +24,9 @@ def draw_bars(axes, title, cases, series):
     for index, (label, colour, values) in enumerate(series):
         places = np.arange(len(cases)) + (index - (len(series) - 1) / 2) * height
         bars = axes.barh(places, values, height, color=colour, label=label)
-        axes.bar_label(bars, fmt="%.2f×", padding=2, fontsize=8)
+        axes.bar_label(bars, fmt="%.2f×", padding=2, fontsize=8, bbox=BEHIND_LABELS)
+        for place in places[np.isnan(values)]:
+            axes.text(0.05, place, "fails", fontsize=8, va="center")
     axes.set_yticks(range(len(cases)), cases, fontsize=9)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
