@@ -51,7 +51,7 @@ def main(*paths):
     figure.legend(loc="outside lower left", ncols=2, frameon=False)
     searches = rows_of(results, "knn, self-search")
     series = [(None, OURS, [best(row) / row["ours"] for row in searches.values()])]
-    title = "Exact self-search: speed-up on the best of faiss, sklearn, cdist"
+    title = "Exact self-search: speed-up on the fastest peer"
     draw_bars(right, title, searches, series)
     figure.savefig(paths[-1], dpi=110)
 
