@@ -34,9 +34,13 @@ def scaled_conv(
     return total.to(dtype).contiguous()
 
 
+def scale_samples(tensor: Tensor, weights: Tensor) -> Tensor:
+    """Multiply in the weights' precision, where small weights do not underflow."""
+    per_sample = weights.view(-1, *[1] * (tensor.ndim - 1))
+    return torch.mul(tensor, per_sample, out=torch.empty_like(tensor))
+
+
 def _scale_smaller(x: Tensor, g: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    smaller = x if x.numel() < g.numel() else g
-    scaled = torch.mul(
-        smaller, weights.view(-1, *[1] * (x.ndim - 1)), out=torch.empty_like(smaller)
-    )
-    return (scaled, g) if smaller is x else (x, scaled)
+    if x.numel() < g.numel():
+        return scale_samples(x, weights), g
+    return x, scale_samples(g, weights)

@@ -76,6 +76,7 @@ class ClippedBackward:
         state.group.remember(state.roster.clipped if ranks else request.names.values(), self.norms)
 
     def _check_scaler(self, request: Request, name: str) -> None:
+        # The scaler's product is the root, or just below a division by the accumulation steps.
         products = (vertex for vertex in request.graph[-4:] if vertex.kind == "Mul")
         if self.state.scaler is None and any(SCALED in each.node.metadata for each in products):
             raise ClippingError(
@@ -149,5 +150,5 @@ class ClippedBackward:
         scale = self.state.settings.unit(batch) / (self.state.group.tally.divisor or 1)
         if request.others:
             accumulate([request.loss], [request.grad], request.others, retain_graph=True)
-        leaves = list(request.leaves().values())
+        leaves = list(request.leaves.values())
         accumulate([request.loss], [request.grad * scale], leaves, request.retain_graph)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -42,6 +43,7 @@ class Request:
     others: list[Tensor | GradientEdge]  # what gets its ordinary gradient
     retain_graph: bool
 
+    @cached_property
     def leaves(self) -> dict[int, Tensor]:
         found = (vertex.leaf for vertex in self.graph if vertex.leaf is not None)
         return {id(leaf): leaf for leaf in found if id(leaf) in self.names}

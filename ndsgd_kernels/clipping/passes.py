@@ -167,7 +167,7 @@ class Passes:
         for tangle in plan.tangles:
             if any(use in kept for use in tangle.uses):
                 served.update(id(leaf.leaf) for leaf in tangle.leaves)
-        return [leaf for key, leaf in self._request.leaves().items() if key not in served]
+        return [leaf for key, leaf in self._request.leaves.items() if key not in served]
 
     def _backward_again(self, layer: Layer, factors: Tensor, scale: float, last: bool) -> None:
         def reweight(cut: Cut, grads: Grads, _: Grads) -> Grads | None:
@@ -188,7 +188,7 @@ class Passes:
         return self._leaf_layers[id(leaf.leaf)]
 
     def _parameters(self, layer: Layer | None) -> list[Tensor]:
-        leaves = self._request.leaves().items()
+        leaves = self._request.leaves.items()
         return [leaf for key, leaf in leaves if layer in (None, self._leaf_layers[key])]
 
 

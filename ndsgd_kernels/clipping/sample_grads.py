@@ -12,6 +12,7 @@ from ndsgd_kernels.ops.sample_squares import sample_squares
 from ndsgd_kernels.ops.weighted_outer import weighted_outer
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
 from python_fallback.precision import accumulator
+from python_fallback.scaled_products import scale_samples
 
 
 class SampleGrads(Protocol):
@@ -28,11 +29,6 @@ class SampleGrads(Protocol):
 
     def compact(self) -> "SampleGrads":
         """The cheapest form to keep until the weights are known."""
-
-
-def scale_samples(tensor: Tensor, weights: Tensor) -> Tensor:
-    """Multiply in the weights' precision, where small weights do not underflow."""
-    return (tensor * weights.view(-1, *[1] * (tensor.ndim - 1))).to(tensor.dtype)
 
 
 def is_worth_forming(elements: int, x: Tensor, grad: Tensor) -> bool:

@@ -53,12 +53,12 @@ def after_step(state: State, optimizer: Optimizer) -> None:
 def _add_noise(state: State, optimizer: Optimizer) -> None:
     tally, held = state.group.tally, state.roster.stepped_by(optimizer)
     names = [name for name in tally.touched if name in held]
-    due = {name: tally.size - tally.noised.get(name, 0) for name in names}
     is_repeated = not tally.backwards and all(name in tally.noised for name in names)
     if not state.group.is_in(names, allow_edits=not is_repeated):
         _refuse_foreign_gradients(state, held)
         return
-    due = {name: samples for name, samples in due.items() if samples or name not in tally.noised}
+    behind = (name for name in names if tally.noised.get(name) != tally.size)
+    due = {name: tally.size - tally.noised.get(name, 0) for name in behind}
     if not (due and tally.divisor):
         return
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:

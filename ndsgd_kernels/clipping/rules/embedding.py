@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ndsgd_kernels.clipping.graph import signed
 from ndsgd_kernels.clipping.rules.site import Grads, Site
-from ndsgd_kernels.clipping.sample_grads import SampleGrads, scale_samples
+from ndsgd_kernels.clipping.sample_grads import SampleGrads
 from ndsgd_kernels.clipping.saved import is_checkpointed
 from ndsgd_kernels.ops.embedding_squares import embedding_squares
+from python_fallback.scaled_products import scale_samples
 
 KINDS = ("Embedding", "EmbeddingBag", "Index", "IndexSelect")
 _MEAN, _MAX = 1, 2  # EmbeddingBag's modes
