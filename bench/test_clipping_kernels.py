@@ -8,11 +8,11 @@ import torch
 from ndsgd_kernels.ops.add_noise import add_noise
 from ndsgd_kernels.ops.affine_sample_grads import affine_sample_grads
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
-from ndsgd_kernels.ops.conv_squares import conv_squares
-from ndsgd_kernels.ops.outer_squares import outer_squares
+from ndsgd_kernels.ops.conv_squared_norms import conv_squared_norms
+from ndsgd_kernels.ops.outer_squared_norms import outer_squared_norms
 from ndsgd_kernels.ops.weighted_conv import weighted_conv
-from ndsgd_kernels.ops.weighted_outer import weighted_outer
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
+from ndsgd_kernels.ops.weighted_weight_grad import weighted_weight_grad
 
 BUDGET = 0.3
 
@@ -65,8 +65,13 @@ def test_linear(race, sizes):
     a, g = (torch.randn(samples, positions, width) for width in widths)
     weights = torch.rand(samples)
     peers = {"torch": lambda: a.flatten(0, 1).T @ g.flatten(0, 1)}
-    table = "outer_squares + weighted_outer"
-    race(table, lambda: (outer_squares(a, g), weighted_outer(a, g, weights)), peers, BUDGET)
+    table = "outer_squared_norms + weighted_weight_grad"
+    race(
+        table,
+        lambda: (outer_squared_norms(a, g), weighted_weight_grad(a, g, weights)),
+        peers,
+        BUDGET,
+    )
 
 
 @pytest.mark.parametrize("memory_format", FORMATS.values(), ids=FORMATS)
@@ -79,9 +84,9 @@ def test_conv_sample_grads(race, sizes, memory_format):
 
 
 @pytest.mark.parametrize("sizes", LATE_CONVOLUTIONS.values(), ids=LATE_CONVOLUTIONS)
-def test_conv_squares(race, sizes):
+def test_conv_squared_norms(race, sizes):
     arguments, peers = convolution(sizes)
-    race("conv_squares", partial(conv_squares, *arguments), peers, BUDGET)
+    race("conv_squared_norms", partial(conv_squared_norms, *arguments), peers, BUDGET)
 
 
 @pytest.mark.parametrize("sizes", LATE_CONVOLUTIONS.values(), ids=LATE_CONVOLUTIONS)

@@ -1,10 +1,11 @@
 """Fused per-sample clipping and exact neighbour search for training on noisy labels."""
 
+from ndsgd_kernels._version import __version__
 from ndsgd_kernels.backends import backend
 from ndsgd_kernels.clipping.clipper import Clipper, attach
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.sampling import PoissonSampler
-from ndsgd_kernels.clipping.settings import annealed_sigma
+from ndsgd_kernels.clipping.step.sampling import PoissonSampler
+from ndsgd_kernels.clipping.step.settings import annealed_sigma
 from ndsgd_kernels.dimension.estimators import (
     intrinsic_dimension,
     local_dimension,
@@ -47,6 +48,7 @@ __all__ = [
     "LimitedGD",
     "PoissonSampler",
     "Suspects",
+    "__version__",
     "annealed_sigma",
     "attach",
     "backend",

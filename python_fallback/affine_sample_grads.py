@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from python_fallback.precision import accumulator
+from ndsgd_kernels.common.precision import accumulator
 
 
 def affine_sample_grads(

@@ -1,8 +1,8 @@
 from torch import Tensor
 
-from python_fallback.add_noise import add_noise
-from python_fallback.per_sample_norms import per_sample_norms
-from python_fallback.weighted_sum import wide_sum
+from ndsgd_kernels.reference.add_noise import add_noise
+from ndsgd_kernels.reference.per_sample_norms import per_sample_norms
+from ndsgd_kernels.reference.weighted_sum import wide_sum
 
 
 def clip_accumulate(

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from python_fallback.precision import accumulator
-from python_fallback.sample_squares import sample_squares
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.reference.sample_squared_norms import sample_squared_norms
 
 
 def empty_grads(x: Tensor, g: Tensor, kernel_size: list[int], groups: int) -> Tensor:
@@ -46,4 +46,4 @@ def conv_sample_grads(
     grads = empty_grads(x, g, kernel_size, groups)
     for index, tap in enumerate(itertools.product(*map(range, kernel_size))):
         grads.flatten(3)[..., index] = tap_grads(x, g, tap, stride, padding, dilation, groups)
-    return grads, sample_squares([grads])
+    return grads, sample_squared_norms([grads])

@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from python_fallback.precision import accumulator, widest
-from python_fallback.progress import report
+from ndsgd_kernels.common.precision import accumulator, widest
+from ndsgd_kernels.common.progress import report
 
 CHUNK_ELEMENTS = 1 << 21
 

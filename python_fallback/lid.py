@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from python_fallback.knn import knn, knn_backward
+from ndsgd_kernels.reference.knn import knn, knn_backward
 
 
 def lid(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,12 +1,12 @@
 import torch
 from torch import Tensor
 
-from python_fallback.sample_squares import row_blocks, sample_squares
+from ndsgd_kernels.reference.sample_squared_norms import row_blocks, sample_squared_norms
 
 
 def per_sample_norms(grads: list[Tensor]) -> Tensor:
     """The norms in float64, right even where their squares are out of float64's range."""
-    squares = sample_squares(grads)
+    squares = sample_squared_norms(grads)
     unit = torch.ones_like(squares)
     if any(grad.dtype == torch.float64 for grad in grads):
         unit = unit.masked_fill(squares.isinf(), 2.0**600).masked_fill(squares < 1e-280, 2.0**-600)

@@ -4,10 +4,10 @@ import itertools
 import torch
 from torch import Tensor
 
-from python_fallback.conv_sample_grads import tap_grads
-from python_fallback.conv_squares import sample_blocks
-from python_fallback.results import empty_filters
-from python_fallback.weighted_sum import wide_sum
+from ndsgd_kernels.common.results import empty_filters
+from ndsgd_kernels.reference.conv_sample_grads import tap_grads
+from ndsgd_kernels.reference.conv_squared_norms import sample_blocks
+from ndsgd_kernels.reference.weighted_sum import wide_sum
 
 
 def weighted_conv(

@@ -3,7 +3,7 @@ import functools
 import torch
 from torch import Tensor
 
-from python_fallback.sample_squares import row_blocks
+from ndsgd_kernels.reference.sample_squared_norms import row_blocks
 
 
 def wide_sum(grad: Tensor, weights: Tensor) -> Tensor:

@@ -20,12 +20,13 @@ import sys, time
 from pathlib import Path
 import torch
 start = time.perf_counter()
-import ndsgd_kernels, python_fallback
+import ndsgd_kernels
 seconds = time.perf_counter() - start
-for package in (ndsgd_kernels, python_fallback):
-    folder = Path(package.__file__).parent
-    assert folder.is_relative_to(sys.prefix), f"{folder} is not the installed package"
-    assert (folder / "py.typed").exists(), f"{folder} lacks py.typed"
+folder = Path(ndsgd_kernels.__file__).parent
+assert folder.is_relative_to(sys.prefix), f"{folder} is not the installed package"
+assert (folder / "py.typed").exists(), f"{folder} lacks py.typed"
+assert (folder / "reference" / "knn.py").exists(), f"{folder} lacks the references"
+assert not (folder.parent / "python_fallback").exists(), "a second name was installed"
 print(f"torch {torch.__version__}, import {1000 * seconds:.0f} ms")
 """
 

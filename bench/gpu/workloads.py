@@ -31,7 +31,7 @@ def clip(batch, widths, dtype):
 
 
 def squares(batch, widths):
-    return Call("sample_squares", [torch.randn(batch, width) for width in widths])
+    return Call("sample_squared_norms", [torch.randn(batch, width) for width in widths])
 
 
 def sums(batch, widths):
@@ -45,12 +45,12 @@ def noise(widths, dtype):
 
 def linear(batch, positions, m, n, dtype):
     a, g = (torch.randn(batch, positions, width, dtype=dtype) for width in (m, n))
-    return Call("outer_squares", a, g)
+    return Call("outer_squared_norms", a, g)
 
 
 def outer(batch, positions, m, n, dtype):
     a, g = (torch.randn(batch, positions, width, dtype=dtype) for width in (m, n))
-    return Call("weighted_outer", a, g, torch.rand(batch))
+    return Call("weighted_weight_grad", a, g, torch.rand(batch))
 
 
 def conv(op, batch, inputs, outputs, size, dtype, kernel=3, stride=1, groups=1, axes=2):
@@ -73,7 +73,7 @@ def group_norm(batch, positions, channels, dtype):
 def embedding(batch, positions, width, dtype):
     ids = torch.randint(5000, (batch, positions))
     g = torch.randn(batch, positions, width, dtype=dtype)
-    return Call("embedding_squares", ids, g, -1)
+    return Call("embedding_squared_norms", ids, g, -1)
 
 
 def search(op, rows, width, k, dtype, references=None, sets=1):

@@ -13,7 +13,7 @@ import torch
 from ndsgd_kernels.backends import cpu, cuda, triton
 
 PACKAGES = {
-    "reference": "python_fallback",
+    "reference": "ndsgd_kernels.reference",
     "cpu": "ndsgd_kernels.backends.cpu",
     "triton": "ndsgd_kernels.backends.triton",
     "cuda": "ndsgd_kernels.backends.cuda",  # with Triton for the ops that it lacks

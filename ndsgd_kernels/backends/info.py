@@ -8,6 +8,7 @@ from collections import defaultdict
 import torch
 
 from ndsgd_kernels import backends
+from ndsgd_kernels._version import __version__
 from ndsgd_kernels.backends import cpu
 
 OPS = (
@@ -16,15 +17,15 @@ OPS = (
     "knn",
     "lid",
     "add_noise",
-    "sample_squares",
+    "sample_squared_norms",
     "weighted_sum",
-    "outer_squares",
-    "weighted_outer",
-    "conv_squares",
+    "outer_squared_norms",
+    "weighted_weight_grad",
+    "conv_squared_norms",
     "conv_sample_grads",
     "weighted_conv",
     "affine_sample_grads",
-    "embedding_squares",
+    "embedding_squared_norms",
 )
 
 
@@ -32,7 +33,8 @@ def describe() -> str:
     """The versions in use and, for each device, which backend runs each op and why."""
     triton = importlib.import_module("triton") if importlib.util.find_spec("triton") else None
     lines = [
-        f"Python {platform.python_version()}, torch {torch.__version__}, "
+        f"ndsgd_kernels {__version__}, Python {platform.python_version()}, "
+        f"torch {torch.__version__}, "
         f"Triton {triton.__version__ if triton else 'not installed'}",
         *_device(torch.device("cpu"), f"{platform.machine()}, threads: {torch.get_num_threads()}"),
     ]

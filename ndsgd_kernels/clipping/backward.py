@@ -6,49 +6,39 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels.clipping import distributed
-from ndsgd_kernels.clipping.batch import Batch
-from ndsgd_kernels.clipping.errors import ClippingError, no_samples
+from ndsgd_kernels.clipping.errors import ClippingError
 from ndsgd_kernels.clipping.forward import Recorder
-from ndsgd_kernels.clipping.intercept import SCALED, Request, accumulate
-from ndsgd_kernels.clipping.ownership.lineage import Lineage
-from ndsgd_kernels.clipping.ownership.samples import find_batch, trace_samples
-from ndsgd_kernels.clipping.passes import Passes
-from ndsgd_kernels.clipping.plan import Plan
-from ndsgd_kernels.clipping.state import State
-from ndsgd_kernels.clipping.unfused import unfused
+from ndsgd_kernels.clipping.gradients import BatchGradients
+from ndsgd_kernels.clipping.intercept import Request, accumulate
+from ndsgd_kernels.clipping.step.state import State
 
 
 class ClippedBackward:
     def __init__(self, state: State, methods: Sequence[str], batch_dim: int | None) -> None:
         self.state = state
-        self.recorder = Recorder(state.roster.model, methods, batch_dim, self)
-        self.declared: Batch | None = None
+        self.recorder = Recorder(state.registry.model, methods, batch_dim, self)
         # Of the last backward:
         self.norms = torch.empty(0)
         self.factors: dict[str, Tensor] = {}
         self.rules: dict[str, str] = {}
 
     def claim(self, leaves: list[Tensor]) -> dict[int, str]:
-        self.state.roster.refresh()
-        names = self.state.roster.names
+        self.state.registry.refresh()
+        names = self.state.registry.names
         return {id(leaf): names[id(leaf)] for leaf in leaves if id(leaf) in names}
 
     def backward(self, request: Request) -> None:
         state, first_name = self.state, next(iter(request.names.values()))
-        declared, self.declared = self.declared, None
-        state.roster.check()
+        state.registry.check()
         state.finish_step()
         state.group.restart_if_zeroed()
-        tally, shards = state.group.tally, state.roster.shards
-        lineage = Lineage(request.graph, request.names, self.recorder.call_of)
-        self._check_scaler(request, first_name)
-        if not lineage.has_data[request.graph[-1]]:
-            if lineage.uses_a_result:
-                raise no_samples(first_name, None)
+        tally, shards = state.group.tally, state.registry.shards
+        batch = BatchGradients(request, self.recorder, shards, state.scaler is not None)
+        if not batch.has_data:
             self._pass_through(request, tally.last_batch if tally.divisor else 1)
             state.group.remember(request.names.values())
             return
-        if any(call.counted_in is tally for call in lineage.calls):
+        if any(call.counted_in is tally for call in batch.calls):
             raise ClippingError(
                 f"{first_name} already holds the clipped gradients of this forward pass's samples. "
                 "Add their losses and call backward once, or zero the gradients first"
@@ -59,58 +49,32 @@ class ClippedBackward:
                 "give attach loss_scale (1/k for loss / k, else 1), so that max_grad_norm keeps "
                 "its meaning; otherwise zero the gradients first"
             )
-        batch = find_batch(lineage, declared)
-        ranks = shards.ranks() if shards else next((c.replicas for c in lineage.calls), None)
+        ranks = shards.ranks() if shards else next((c.replicas for c in batch.calls), None)
         if batch.size:
-            with unfused(), torch._C._DisableAutocast():
-                self._clip(request, lineage, batch, declared is not None, ranks)
+            self._clip(request, batch, ranks)
         elif shards:
             raise ClippingError(f"{first_name} is sharded, so every rank needs a sample or more")
         else:
             self.norms, self.factors = request.loss.new_empty(0), {}
             self._count(0, ranks, request.loss.device)
             self._pass_through(request, 0)
-        for call in lineage.calls:
+        for call in batch.calls:
             call.counted_in = tally
         # Another rank may have used a parameter that this one did not.
-        state.group.remember(state.roster.clipped if ranks else request.names.values(), self.norms)
-
-    def _check_scaler(self, request: Request, name: str) -> None:
-        # The scaler's product is the root, or just below a division by the accumulation steps.
-        products = (vertex for vertex in request.graph[-4:] if vertex.kind == "Mul")
-        if self.state.scaler is None and any(SCALED in each.node.metadata for each in products):
-            raise ClippingError(
-                f"a GradScaler scaled the gradient of {name}, which would move max_grad_norm. "
-                "Pass it to attach as scaler"
-            )
+        state.group.remember(
+            state.registry.clipped if ranks else request.names.values(), self.norms
+        )
 
     def _clip(
-        self,
-        request: Request,
-        lineage: Lineage,
-        batch: Batch,
-        declared: bool,
-        ranks: distributed.Ranks | None,
+        self, request: Request, batch: BatchGradients, ranks: distributed.Ranks | None
     ) -> None:
-        state, shards = self.state, self.state.roster.shards
+        state = self.state
         bounds = state.settings.bounds(state.noise.steps)
         layers = {key: bounds.layer_of(name) for key, name in request.names.items()}
-        root = request.graph[-1]
-        plan = Plan(shards.with_weights(lambda: trace_samples(lineage, root, batch, declared)))
-        if state.scaler is None and (name := plan.autocast_to_float16()):
-            raise ClippingError(
-                f"{name} is used under float16 autocast, where the loss is scaled by a factor "
-                "that changes. Pass the GradScaler to attach as scaler"
-            )
-        # FSDP frees each layer's gradient as it goes, which takes an ordinary backward.
-        passes = Passes(request, plan, layers, two_pass=bool(shards))
-        with shards.without_exchange():
-            passes.measure()
-        squares = shards.with_weights(passes.squares)
-        self._find_factors(squares, bounds, batch.size, request.loss)
-        self.rules = plan.rules()
+        self._find_factors(batch.squared_norms(layers), bounds, batch.size, request.loss)
+        self.rules = batch.rules
         self._count(batch.size, ranks, request.loss.device)
-        passes.deliver(self.factors, state.settings.unit(batch.size) / state.group.tally.divisor)
+        batch.deliver(self.factors, state.settings.unit(batch.size) / state.group.tally.divisor)
 
     def _find_factors(
         self, squares: dict[str, Tensor], bounds: Mapping[str, float], batch: int, loss: Tensor

@@ -11,13 +11,12 @@ from torch.optim import Optimizer
 
 from ndsgd_kernels.clipping import intercept
 from ndsgd_kernels.clipping.backward import ClippedBackward
-from ndsgd_kernels.clipping.batch import Batch
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.group import Group, Tally
-from ndsgd_kernels.clipping.noise import Noise
-from ndsgd_kernels.clipping.roster import Excluded, Roster
-from ndsgd_kernels.clipping.settings import Setting, Settings
-from ndsgd_kernels.clipping.state import State
+from ndsgd_kernels.clipping.step.group import Group, Tally
+from ndsgd_kernels.clipping.step.noise import Noise
+from ndsgd_kernels.clipping.step.registry import Excluded, ParameterRegistry
+from ndsgd_kernels.clipping.step.settings import Setting, Settings
+from ndsgd_kernels.clipping.step.state import State
 
 STATE_VERSION = 1
 
@@ -56,11 +55,11 @@ def attach(
     """
     if batch_dim is not None and (not isinstance(batch_dim, int) or batch_dim < 0):
         raise ValueError(f"batch_dim must be an axis, counted from 0, got {batch_dim!r}")
-    roster = Roster(model, optimizer, exclude)
+    registry = ParameterRegistry(model, optimizer, exclude)
     settings = Settings(
         max_grad_norm, sigma, noise_multiplier, loss_reduction, loss_scale, expected_group_size
     )
-    state = State(roster, Group(roster), settings, Noise(seed), scaler)
+    state = State(registry, Group(registry), settings, Noise(seed), scaler)
     return Clipper(state, [methods] if isinstance(methods, str) else methods, batch_dim)
 
 
@@ -82,10 +81,10 @@ class Clipper:
 
     def __init__(self, state: State, methods: Sequence[str], batch_dim: int | None) -> None:
         self._state = state
-        state.roster.check()
+        state.registry.check()
         self._configure(state.settings)
         for other in intercept.handlers():
-            for name in other.claim(list(state.roster.clipped.values())).values():
+            for name in other.claim(list(state.registry.clipped.values())).values():
                 raise ClippingError(f"{name} already has a clipper; detach() that one first")
         self._backward = ClippedBackward(state, methods, batch_dim)
         intercept.install(self._backward)
@@ -117,17 +116,16 @@ class Clipper:
     def report(self) -> dict[str, str]:
         """The rule that each parameter took in the last backward. "general" is the slow one."""
         rules = self._backward.rules
-        return {name: rules.get(name, "no data gradient") for name in self._state.roster.clipped}
+        return {name: rules.get(name, "no data gradient") for name in self._state.registry.clipped}
 
-    def declare_batch(self, batch: Tensor | int) -> None:
-        """State the samples of the next backward: the input that holds them, or their number."""
-        axis = self._backward.recorder.batch_dim or 0
-        if isinstance(batch, Tensor) and batch.ndim > axis:
-            self._backward.declared = Batch.of([batch], axis)
-        elif isinstance(batch, int) and batch >= 0:
-            self._backward.declared = Batch(batch, axis)
-        else:
-            raise ValueError(f"batch must be a tensor with a batch axis or a count, got {batch!r}")
+    def declare_batch(self, batch: Tensor | int, owners: Tensor | None = None) -> None:
+        """State the samples of the next backward: the input that holds them, or their number.
+
+        `owners` says which sample each row, or token, of `batch` belongs to: integers from 0 to
+        B−1 over its leading axes, `[rows]` or `[rows, tokens]`, with −1 for padding. Declarations
+        add up until the next backward, one for each input that needs it.
+        """
+        self._backward.recorder.declare(batch, owners)
 
     def detach(self) -> None:
         """Return the model and the optimizers to plain training."""
@@ -154,9 +152,9 @@ class Clipper:
         self._state.is_stepping = False
 
     def _configure(self, settings: Settings) -> None:
-        roster = self._state.roster
+        registry = self._state.registry
         for values in (settings.bounds(self.steps), settings.deviations(self.steps, 1, 1)):
-            roster.check_names(values.name, values)
-            for name in roster.clipped:
+            registry.check_names(values.name, values)
+            for name in registry.clipped:
                 values.layer_of(name)
         self._state.settings = settings

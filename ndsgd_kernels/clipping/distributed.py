@@ -33,22 +33,13 @@ class Ranks:
         return sums.tolist()
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The user's own module inside DistributedDataParallel and `torch.compile`."""
-    while True:
-        if isinstance(model, DistributedDataParallel):
-            model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
-        else:
-            break
+def refuse_inner_wrappers(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if isinstance(module, DistributedDataParallel | nn.DataParallel):
             raise ClippingError(
                 f"{name or 'the model'} is a {type(module).__name__}. Only one "
                 "DistributedDataParallel around the whole attached model is supported"
             )
-    return model
 
 
 def replicas() -> Ranks | None:

@@ -42,6 +42,7 @@ class Recorder:
             if not callable(getattr(model, name, None)) or name in model._modules:
                 raise ValueError(f"methods names {name!r}, which is not a method of the model")
         self.batch_dim = batch_dim
+        self.declared: Batch | None = None
         self.owner: object | None = owner  # kept alive by the model, as users may drop it
         self.record = torch.compiler.disable(self._record)
         self._model = model
@@ -52,6 +53,15 @@ class Recorder:
         for name in self._replaced:
             wrapper = _PlainState if name == "__getstate__" else _RecordedMethod
             vars(model)[name] = wrapper(self, getattr(model, name))
+
+    def declare(self, batch: torch.Tensor | int, owners: torch.Tensor | None) -> None:
+        axis = self.batch_dim or 0
+        if isinstance(batch, torch.Tensor) and batch.ndim > axis:
+            self.declared = Batch.of([batch], axis)
+        elif isinstance(batch, int) and batch >= 0:
+            self.declared = Batch(batch, axis)
+        else:
+            raise ValueError(f"batch must be a tensor with a batch axis or a count, got {batch!r}")
 
     def remove(self) -> None:
         self.owner = None

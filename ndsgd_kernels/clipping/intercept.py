@@ -20,10 +20,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ndsgd_kernels.clipping import stepping, unfused
+from ndsgd_kernels.clipping import unfused
 from ndsgd_kernels.clipping.errors import ClippingError
 from ndsgd_kernels.clipping.graph import Vertex, leaves_behind, walk
-from ndsgd_kernels.clipping.state import State
+from ndsgd_kernels.clipping.step import stepping
+from ndsgd_kernels.clipping.step.state import State
 
 SCALED = "ndsgd_scaled"
 

@@ -18,9 +18,9 @@ from ndsgd_kernels.clipping.rules.general import Replay
 from ndsgd_kernels.clipping.rules.site import Site
 from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads, oriented
 from ndsgd_kernels.clipping.tangles import join_uses, tangle_squares
-from ndsgd_kernels.ops.sample_squares import sample_squares
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.ops.sample_squared_norms import sample_squared_norms
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
-from python_fallback.precision import accumulator
 
 Grads = tuple[Tensor | None, ...]
 Layer = str  # the parameters that share a bound: "" for all of them, or a key of max_grad_norm
@@ -76,7 +76,7 @@ class Passes:
         parts = {layer: list(self._squares[layer]) for layer in layers}
         direct = [use for use in self._kept if use in plan.direct and _is_batched(self._kept[use])]
         for (layer, *_), dense in self._alike(direct).items():
-            parts[layer].append(sample_squares([piece.grads for piece in dense.values()]))
+            parts[layer].append(sample_squared_norms([piece.grads for piece in dense.values()]))
         for tangle in plan.tangles:
             for leaf, squares in tangle_squares(tangle, self._kept, self._replays, batch).items():
                 parts[self._layer_of(leaf)].append(squares)

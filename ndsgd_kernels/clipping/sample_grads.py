@@ -6,13 +6,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.common.scaled_products import scale_samples
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
-from ndsgd_kernels.ops.outer_squares import outer_squares
-from ndsgd_kernels.ops.sample_squares import sample_squares
-from ndsgd_kernels.ops.weighted_outer import weighted_outer
+from ndsgd_kernels.ops.outer_squared_norms import outer_squared_norms
+from ndsgd_kernels.ops.sample_squared_norms import sample_squared_norms
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
-from python_fallback.precision import accumulator
-from python_fallback.scaled_products import scale_samples
+from ndsgd_kernels.ops.weighted_weight_grad import weighted_weight_grad
 
 
 class SampleGrads(Protocol):
@@ -51,7 +51,9 @@ class Dense:
         return oriented(self, self.grads[samples])
 
     def squares(self) -> Tensor:
-        return sample_squares([self.grads]) if self.known_squares is None else self.known_squares
+        return (
+            sample_squared_norms([self.grads]) if self.known_squares is None else self.known_squares
+        )
 
     def weighted(self, weights: Tensor) -> Tensor:
         return oriented(self, weighted_sum([self.grads], weights)[0])
@@ -72,10 +74,10 @@ class Outer:
         return self._form(samples).dense(slice(None))
 
     def squares(self) -> Tensor:
-        return outer_squares(self.rows, self.columns)
+        return outer_squared_norms(self.rows, self.columns)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        return oriented(self, weighted_outer(self.rows, self.columns, weights))
+        return oriented(self, weighted_weight_grad(self.rows, self.columns, weights))
 
     def compact(self) -> SampleGrads:
         batch, _, m = self.rows.shape
@@ -104,7 +106,7 @@ class Stacked:
         return grads.unflatten(0, rows.shape[:2])
 
     def squares(self) -> Tensor:
-        each = outer_squares(self.rows.flatten(0, 1), self.columns.flatten(0, 1))
+        each = outer_squared_norms(self.rows.flatten(0, 1), self.columns.flatten(0, 1))
         return each.view(len(self.rows), -1).sum(1)
 
     def weighted(self, weights: Tensor) -> Tensor:

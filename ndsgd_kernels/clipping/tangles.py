@@ -13,7 +13,7 @@ from ndsgd_kernels.clipping.plan import Tangle, Use
 from ndsgd_kernels.clipping.rules.embedding import Lookup
 from ndsgd_kernels.clipping.rules.general import Replay
 from ndsgd_kernels.clipping.sample_grads import Dense, Outer, SampleGrads
-from ndsgd_kernels.ops.sample_squares import sample_squares
+from ndsgd_kernels.ops.sample_squared_norms import sample_squared_norms
 
 # Elements of per-sample gradient held at once: 16 MB in float32.
 CHUNK_ELEMENTS = 1 << 22
@@ -140,7 +140,7 @@ def _in_chunks(
         for leaf, grad in zip(leaves, found, strict=True):
             if grad is not None:
                 dense = grad.to_dense()
-                squares[leaf][samples] = sample_squares([dense if chunk > 1 else dense[None]])
+                squares[leaf][samples] = sample_squared_norms([dense if chunk > 1 else dense[None]])
     return squares
 
 

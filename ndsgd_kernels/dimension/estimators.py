@@ -6,10 +6,10 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from ndsgd_kernels.common.precision import accumulator, widest
+from ndsgd_kernels.common.progress import Progress
 from ndsgd_kernels.ops.lid import lid_and_distances
 from ndsgd_kernels.ops.search import Metric
-from python_fallback.precision import accumulator, widest
-from python_fallback.progress import Progress
 
 Estimator = Literal["hill", "mle", "unbiased", "moments"]
 Pooling = Literal["arithmetic", "harmonic"]

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
+from ndsgd_kernels.common.modules import find_layer, first_tensor
 from ndsgd_kernels.dimension.estimators import pooled_dimension
 from ndsgd_kernels.dimension.regularizer import batch_lid
-from ndsgd_kernels.noisy_labels.layer_lid import find_layer
-from ndsgd_kernels.noisy_labels.passes import first_tensor
 
 VERSION = 1
 

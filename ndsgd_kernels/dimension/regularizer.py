@@ -4,10 +4,10 @@ import math
 
 from torch import Tensor
 
+from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.ops.library import check_floats
 from ndsgd_kernels.ops.lid import lid
 from ndsgd_kernels.ops.search import Metric
-from python_fallback.precision import accumulator
 
 
 def lid_regularizer(

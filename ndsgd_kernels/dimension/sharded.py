@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.ops import search
 from ndsgd_kernels.ops.knn import cosine_distances, knn, pull_back
 from ndsgd_kernels.ops.library import FLOAT_DTYPES, check_same_device
 from ndsgd_kernels.ops.search import Metric
-from python_fallback.lid import hill
-from python_fallback.precision import accumulator
+from ndsgd_kernels.reference.lid import hill
 
 CHUNK_ELEMENTS = 1 << 22
 

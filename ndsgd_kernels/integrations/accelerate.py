@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ndsgd_kernels.clipping import clipper
-from ndsgd_kernels.clipping.settings import Setting
+from ndsgd_kernels.clipping.step.settings import Setting
 from ndsgd_kernels.integrations.lifecycle import Overrides, unsupported
 
 

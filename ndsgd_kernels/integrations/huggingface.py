@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from ndsgd_kernels.clipping.clipper import Clipper, attach
-from ndsgd_kernels.clipping.settings import Setting
+from ndsgd_kernels.clipping.step.settings import Setting
+from ndsgd_kernels.common.modules import first_tensor
 from ndsgd_kernels.dimension.monitor import LIDMonitor
 from ndsgd_kernels.integrations.accelerate import check_engine
 from ndsgd_kernels.integrations.lifecycle import (
@@ -27,7 +28,7 @@ from ndsgd_kernels.integrations.lifecycle import (
     unsupported,
 )
 from ndsgd_kernels.noisy_labels.d2l import D2L, IGNORE_INDEX
-from ndsgd_kernels.noisy_labels.passes import evaluating, first_tensor
+from ndsgd_kernels.noisy_labels.passes import evaluating
 
 
 class _Callback(Holder[Tool], TrainerCallback):

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from ndsgd_kernels.clipping.clipper import Clipper, attach
-from ndsgd_kernels.clipping.settings import Setting
+from ndsgd_kernels.clipping.step.settings import Setting
 from ndsgd_kernels.dimension.monitor import LIDMonitor
 from ndsgd_kernels.integrations.lifecycle import Holder, Tool, check_whole, latest_lids, unsupported
 from ndsgd_kernels.noisy_labels.d2l import D2L

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.noisy_labels import ranks
+from ndsgd_kernels.common import ranks
+from ndsgd_kernels.common.state import Stateful
 from ndsgd_kernels.noisy_labels.passes import check_index, check_labels
-from ndsgd_kernels.noisy_labels.state import Stateful
 
 
 class Suspects(NamedTuple):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ndsgd_kernels.common.state import Stateful, copy_weights
 from ndsgd_kernels.noisy_labels.averaging import WeightAverage
 from ndsgd_kernels.noisy_labels.label_model import fit_label_model
 from ndsgd_kernels.noisy_labels.passes import (
@@ -18,7 +19,6 @@ from ndsgd_kernels.noisy_labels.passes import (
     check_labels,
     predict_samples,
 )
-from ndsgd_kernels.noisy_labels.state import Stateful, copy_weights
 
 # The turn comes by this share of the epochs at the latest, so that every sample is trained on.
 LATEST_TURN = 0.75

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ndsgd_kernels.noisy_labels import ranks
-from ndsgd_kernels.noisy_labels.state import Stateful
-from python_fallback.precision import accumulator
+from ndsgd_kernels.common import ranks
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.common.state import Stateful
 
 # The average spans the last fifth of the steps, and at most two epochs.
 SHARE = 0.2

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ndsgd_kernels.noisy_labels.layer_lid import find_layer, layer_lid
+from ndsgd_kernels.common.modules import find_layer
+from ndsgd_kernels.common.state import Stateful, copy_weights
+from ndsgd_kernels.noisy_labels.layer_lid import layer_lid
 from ndsgd_kernels.noisy_labels.passes import Forward, call_model
-from ndsgd_kernels.noisy_labels.state import Stateful, copy_weights
 
 IGNORE_INDEX = -100
 

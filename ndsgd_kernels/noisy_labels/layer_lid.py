@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ndsgd_kernels.noisy_labels import ranks
-from ndsgd_kernels.noisy_labels.passes import Forward, call_model, evaluating, first_tensor
+from ndsgd_kernels.common import ranks
+from ndsgd_kernels.common.modules import find_layer, first_tensor
+from ndsgd_kernels.noisy_labels.passes import Forward, call_model, evaluating
 from ndsgd_kernels.ops.lid import lid
 
 
@@ -36,19 +37,6 @@ def layer_lid(
     known = estimates[estimates.isfinite()]
     total, count = ranks.total(torch.stack([known.sum(), known.new_tensor(len(known))]))
     return (total / count).item()
-
-
-def find_layer(model: nn.Module, layer: nn.Module | str) -> nn.Module:
-    if not isinstance(layer, str):
-        if not any(module is layer for module in model.modules()):
-            raise ValueError("layer must be one of the model's modules, or the name of one")
-        return layer
-    # DistributedDataParallel and torch.compile put their own prefix on every name.
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for prefix in ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module."):
-        if prefix + layer in modules:
-            return modules[prefix + layer]
-    raise ValueError(f"layer {layer!r} names none of the model's modules")
 
 
 def _features(

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ndsgd_kernels.noisy_labels import ranks
+from ndsgd_kernels.common import ranks
+from ndsgd_kernels.common.modules import first_tensor
 
 Forward = Callable[[nn.Module, Any], Any]
 
@@ -41,17 +42,6 @@ def call_model(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**{name: moved(value) for name, value in batch.items() if name != "index"})
     return model(moved(batch))
-
-
-def first_tensor(output: Any) -> Tensor:
-    """The tensor that a module returned, alone or at the head of a tuple or mapping."""
-    if isinstance(output, Mapping):
-        output = output["logits"] if "logits" in output else next(iter(output.values()))
-    elif isinstance(output, tuple | list):
-        output = output[0]
-    if not isinstance(output, Tensor):
-        raise TypeError(f"expected a module's output to hold a tensor, got {type(output).__name__}")
-    return output
 
 
 def predict_samples(

@@ -7,10 +7,10 @@ three axes that broadcast to x's; None stands for 0 and for 1.
 from torch import Tensor
 
 from ndsgd_kernels import backends
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.common.results import empty_affine_grads
 from ndsgd_kernels.ops.library import check_same_device, define
 from ndsgd_kernels.ops.samples import check_pair
-from python_fallback.precision import accumulator
-from python_fallback.results import empty_affine_grads
 
 
 def _check(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> None:

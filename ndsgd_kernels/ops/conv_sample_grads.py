@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from ndsgd_kernels import backends
+from ndsgd_kernels.common.results import empty_squared_norms
 from ndsgd_kernels.ops.library import define
 from ndsgd_kernels.ops.samples import check_pair
-from python_fallback.conv_sample_grads import empty_grads
-from python_fallback.results import empty_squares
+from ndsgd_kernels.reference.conv_sample_grads import empty_grads
 
 GEOMETRY = "int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups"
 MAX_SETTING = 1 << 30
@@ -56,7 +56,7 @@ def _run(x: Tensor, g: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
 def _fake(x: Tensor, g: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     check_convolution(x, g, *settings)
     kernel_size, *_, groups = settings
-    return empty_grads(x, g, kernel_size, groups), empty_squares(x)
+    return empty_grads(x, g, kernel_size, groups), empty_squared_norms(x)
 
 
 conv_sample_grads = define(

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels import backends
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.common.progress import Progress
 from ndsgd_kernels.ops import routing, search
 from ndsgd_kernels.ops.library import LIBRARY, define
 from ndsgd_kernels.ops.search import Metric
-from python_fallback import knn as formula
-from python_fallback.precision import accumulator
-from python_fallback.progress import Progress
+from ndsgd_kernels.reference import knn as formula
 
 
 def knn(

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels import backends
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.common.progress import Progress
 from ndsgd_kernels.ops import routing, search
 from ndsgd_kernels.ops.knn import find, pull_back
 from ndsgd_kernels.ops.library import LIBRARY, define
 from ndsgd_kernels.ops.search import Metric
-from python_fallback.lid import hill, hill_backward
-from python_fallback.precision import accumulator
-from python_fallback.progress import Progress
+from ndsgd_kernels.reference.lid import hill, hill_backward
 
 
 def lid(

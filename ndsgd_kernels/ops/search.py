@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ndsgd_kernels.common.precision import accumulator, widest
+from ndsgd_kernels.common.progress import Progress, reporting_to
 from ndsgd_kernels.ops import routing
 from ndsgd_kernels.ops.library import check_floats, check_same_device
-from python_fallback.precision import accumulator, widest
-from python_fallback.progress import Progress, reporting_to
 
 Metric = Literal["euclidean", "cosine"]
 

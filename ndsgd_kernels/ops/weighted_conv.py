@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from ndsgd_kernels import backends
+from ndsgd_kernels.common.results import empty_filters
 from ndsgd_kernels.ops.conv_sample_grads import GEOMETRY, check_convolution
 from ndsgd_kernels.ops.library import define
 from ndsgd_kernels.ops.samples import check_weights
-from python_fallback.results import empty_filters
 
 
 def _check(x: Tensor, g: Tensor, weights: Tensor, *settings: Any) -> None:

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from ndsgd_kernels import backends
+from ndsgd_kernels.common.results import empty_sums
 from ndsgd_kernels.ops.library import define
 from ndsgd_kernels.ops.samples import check_grads, check_weights
-from python_fallback.results import empty_sums
 
 
 def _check(grads: list[Tensor], weights: Tensor) -> None:

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import ndsgd_kernels as nk
-import python_fallback
-from ndsgd_kernels import backends
+from ndsgd_kernels import backends, reference
 from ndsgd_kernels.backends import info
 
 GPU = torch.device("cuda", 0)
@@ -40,7 +39,7 @@ def test_the_cuda_extension_serves_noise_and_triton_the_rest(machine):
 def test_an_old_gpu_falls_back_with_one_warning(machine):
     machine.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     with pytest.warns(UserWarning, match="compute capability 8.0"):
-        assert backends.kernels("knn", GPU).__name__ == "python_fallback.knn"
+        assert backends.kernels("knn", GPU).__name__ == "ndsgd_kernels.reference.knn"
     with warnings.catch_warnings(action="error"):
         backends.kernels("add_noise", GPU)
 
@@ -60,7 +59,7 @@ def test_a_forced_backend_that_cannot_run_says_why(machine, name):
 
 
 def test_info_lists_every_op_and_each_has_a_triton_module():
-    modules = {path.stem for path in Path(python_fallback.__file__).parent.glob("*.py")}
+    modules = {path.stem for path in Path(reference.__file__).parent.glob("*.py")}
     assert set(info.OPS) == {
         name for name in modules if importlib.util.find_spec(f"ndsgd_kernels.ops.{name}")
     } - {"__init__"}

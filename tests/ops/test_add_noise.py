@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ndsgd_kernels.ops.add_noise import add_noise
-from python_fallback.add_noise import gaussian, philox
+from ndsgd_kernels.reference.add_noise import gaussian, philox
 from tests.ops.samples import assert_rounded, each_dtype, each_layout, randn
 
 INT64 = st.integers(-(2**63), 2**63 - 1)

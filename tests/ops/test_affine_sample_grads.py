@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.ops.affine_sample_grads import affine_sample_grads
-from python_fallback.precision import accumulator
 from tests.ops.samples import assert_rounded, dtypes, each_dtype, layouts, randn
 
 # The axes of [B, T, C] that a statistic varies along.

@@ -20,40 +20,40 @@ def arguments(case, n):
     r = torch.randn
     grads = [r(5 * n, n, 40 * n).mT, r(5 * n, 3)]
     return {
-        "sample_squares": lambda: (grads,),
+        "sample_squared_norms": lambda: (grads,),
         "per_sample_norms": lambda: (grads,),
         "weighted_sum": lambda: (grads, r(5 * n)),
         "clip_accumulate": lambda: (grads, 1.0, 0.5, STATE),
         "clip_accumulate/wide": lambda: ([r(9, 2000 * n * n)], 1.0, 0.5, STATE),
         "add_noise": lambda: (grads, [0.5, 1.0], [1.0, 2.0], [0, 77], STATE),
-        "outer_squares": lambda: (r(n, 3 * n, 20 * n), r(n, 3 * n, 30 * n)),
-        "weighted_outer": lambda: (r(n, 3 * n, 20 * n), r(n, 3 * n, 30 * n), r(n)),
+        "outer_squared_norms": lambda: (r(n, 3 * n, 20 * n), r(n, 3 * n, 30 * n)),
+        "weighted_weight_grad": lambda: (r(n, 3 * n, 20 * n), r(n, 3 * n, 30 * n), r(n)),
         "conv_sample_grads": lambda: (r(n, n, 2 * n, 9), r(n, 20, 2 * n, 9), *CONV, 1),
         "conv_sample_grads/depthwise": lambda: (r(n, 20, n, n), r(n, 20, n, n), *CONV, 20),
-        "conv_squares": lambda: (r(n, 9 * n, 4, 4), r(n, 9 * n, 4, 4), *CONV, 1),
+        "conv_squared_norms": lambda: (r(n, 9 * n, 4, 4), r(n, 9 * n, 4, 4), *CONV, 1),
         "weighted_conv": lambda: (r(n, 9 * n, 4, 4), r(n, 9 * n, 4, 4), r(n), *CONV, 1),
         "affine_sample_grads": lambda: (r(n, 9 * n, 50), r(n, 9 * n, 50), r(n, 9 * n, 1), None),
-        "embedding_squares": lambda: (torch.randint(9, (n, 9 * n)), r(n, 9 * n, 50), 0),
+        "embedding_squared_norms": lambda: (torch.randint(9, (n, 9 * n)), r(n, 9 * n, 50), 0),
     }[case]()
 
 
 each_case = pytest.mark.parametrize(
     "case",
     [
-        "sample_squares",
+        "sample_squared_norms",
         "per_sample_norms",
         "weighted_sum",
         "clip_accumulate",
         "clip_accumulate/wide",
         "add_noise",
-        "outer_squares",
-        "weighted_outer",
+        "outer_squared_norms",
+        "weighted_weight_grad",
         "conv_sample_grads",
         "conv_sample_grads/depthwise",
-        "conv_squares",
+        "conv_squared_norms",
         "weighted_conv",
         "affine_sample_grads",
-        "embedding_squares",
+        "embedding_squared_norms",
     ],
 )
 
@@ -84,7 +84,7 @@ def test_any_thread_count_gives_the_same_bits(case):
 @pytest.mark.parametrize(
     ("name", "index", "value", "message"),
     [
-        ("sample_squares", 0, [torch.ones(2), torch.ones(3)], "grads must agree"),
+        ("sample_squared_norms", 0, [torch.ones(2), torch.ones(3)], "grads must agree"),
         ("weighted_sum", 1, torch.ones(3), "weights must be"),
         ("weighted_sum", 1, torch.ones(10).half(), "weights must be"),
         ("clip_accumulate", 3, None, "state must be given"),
@@ -94,24 +94,24 @@ def test_any_thread_count_gives_the_same_bits(case):
         ("add_noise", 2, [1.0, -1.0], "stds"),
         ("add_noise", 3, [0, -1], "offsets"),
         ("add_noise", 4, STATE[:1], "state must be"),
-        ("outer_squares", 1, torch.ones(2, 5, 3), "a and g must be"),
-        ("outer_squares", 1, torch.ones(2, 6, 3).double(), "g is torch.float64"),
-        ("weighted_outer", 2, torch.ones(2, 1), "weights must be"),
+        ("outer_squared_norms", 1, torch.ones(2, 5, 3), "a and g must be"),
+        ("outer_squared_norms", 1, torch.ones(2, 6, 3).double(), "g is torch.float64"),
+        ("weighted_weight_grad", 2, torch.ones(2, 1), "weights must be"),
         ("conv_sample_grads", 0, torch.ones(2, 2), "x must be"),
         ("conv_sample_grads", 1, torch.ones(2, 20, 4, 10), "g must be"),
         ("conv_sample_grads", 2, [3], "kernel_size"),
-        ("conv_squares", 3, [1, 0], "stride"),
-        ("conv_squares", 4, [-1, 1], "padding"),
-        ("conv_squares", 5, [1, 2**40], "dilation"),
-        ("conv_squares", 6, 0, "groups"),
-        ("conv_squares", 6, 4, "groups"),
+        ("conv_squared_norms", 3, [1, 0], "stride"),
+        ("conv_squared_norms", 4, [-1, 1], "padding"),
+        ("conv_squared_norms", 5, [1, 2**40], "dilation"),
+        ("conv_squared_norms", 6, 0, "groups"),
+        ("conv_squared_norms", 6, 4, "groups"),
         ("weighted_conv", 2, torch.ones(3), "weights must be"),
         ("weighted_conv", 3, [5, 5], "g must be"),
         ("affine_sample_grads", 1, torch.ones(2, 18, 49), "x and g must"),
         ("affine_sample_grads", 2, torch.ones(2, 17, 1), "mean must"),
         ("affine_sample_grads", 3, torch.ones(1, 1, 1).half(), "rstd must"),
-        ("embedding_squares", 0, torch.ones(2, 18).int(), "ids must be"),
-        ("embedding_squares", 0, torch.ones(2, 19).long(), "ids and g must"),
+        ("embedding_squared_norms", 0, torch.ones(2, 18).int(), "ids must be"),
+        ("embedding_squared_norms", 0, torch.ones(2, 19).long(), "ids and g must"),
     ],
 )
 def test_a_bad_argument_is_named(name, index, value, message):
@@ -124,4 +124,4 @@ def test_a_bad_argument_is_named(name, index, value, message):
 def test_absurd_padding_is_refused():
     x, far = torch.ones(1, 1, 1, 1, 1), [2**30] * 3
     with pytest.raises(ValueError, match="padding"):
-        op("conv_squares")(x, torch.ones(1, 1, 3, 3, 3), [1] * 3, far, far, [1] * 3, 1)
+        op("conv_squared_norms")(x, torch.ones(1, 1, 3, 3, 3), [1] * 3, far, far, [1] * 3, 1)

@@ -1,4 +1,4 @@
-"""conv_sample_grads, conv_squares and weighted_conv."""
+"""conv_sample_grads, conv_squared_norms and weighted_conv."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
-from ndsgd_kernels.ops.conv_squares import conv_squares
+from ndsgd_kernels.ops.conv_squared_norms import conv_squared_norms
 from ndsgd_kernels.ops.weighted_conv import weighted_conv
-from python_fallback.precision import accumulator
 from tests.ops.samples import (
     assert_rounded,
     assert_squares,
@@ -63,7 +63,7 @@ class Layer:
         grads, squares = conv_sample_grads(x, g, *self.settings)
         assert_rounded(grads, expected, accumulator(x.dtype))
         assert_squares(squares, squares_of(expected), x.dtype)
-        assert_squares(conv_squares(x, g, *self.settings), squares_of(expected), x.dtype)
+        assert_squares(conv_squared_norms(x, g, *self.settings), squares_of(expected), x.dtype)
 
         # Powers of two, as some backends round a scaled copy to bfloat16.
         weights = laid_out(2.0 ** -torch.randint(4, (len(x),), device=x.device), "gaps")
@@ -166,7 +166,10 @@ def test_squares_beyond_float32(device, layer, scales):
 def test_non_finite_values_stay_in_their_sample(device, layer, value):
     x, g = layer.tensors(device, samples=3)
     x[1, -1, 2, 2] = value
-    for squares in conv_squares(x, g, *layer.settings), conv_sample_grads(x, g, *layer.settings)[1]:
+    for squares in (
+        conv_squared_norms(x, g, *layer.settings),
+        conv_sample_grads(x, g, *layer.settings)[1],
+    ):
         assert squares.isfinite().tolist() == [True, False, True]
     assert weighted_conv(x, g, x.new_zeros(3), *layer.settings).isnan().any()
 
@@ -177,4 +180,4 @@ def test_no_samples(device):
     grads, squares = conv_sample_grads(x, g, *layer.settings)
     assert grads.shape == (0, 21, 3, 3, 3)
     assert not weighted_conv(x, g, x.new_empty(0), *layer.settings).any()
-    assert squares.shape == conv_squares(x, g, *layer.settings).shape == (0,)
+    assert squares.shape == conv_squared_norms(x, g, *layer.settings).shape == (0,)

@@ -1,12 +1,12 @@
-"""outer_squares and weighted_outer."""
+"""outer_squared_norms and weighted_weight_grad."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ndsgd_kernels.ops.outer_squares import outer_squares
-from ndsgd_kernels.ops.weighted_outer import weighted_outer
+from ndsgd_kernels.ops.outer_squared_norms import outer_squared_norms
+from ndsgd_kernels.ops.weighted_weight_grad import weighted_weight_grad
 from tests.ops.samples import (
     assert_rounded,
     assert_squares,
@@ -33,9 +33,9 @@ def products(a, g):
 
 
 def check(a, g):
-    assert_squares(outer_squares(a, g), squares_of(products(a, g)), a.dtype)
+    assert_squares(outer_squared_norms(a, g), squares_of(products(a, g)), a.dtype)
     weights = randn(a.device, len(a), layout="gaps")
-    total = weighted_outer(a, g, weights)
+    total = weighted_weight_grad(a, g, weights)
     assert total.is_contiguous()
     assert_rounded(total, torch.tensordot(weights.double(), products(a, g), 1), a.dtype, term=1)
 
@@ -76,7 +76,7 @@ def test_wide_bfloat16_layers(device):
     a, g = factors(device, 3, 5, 200, 193, dtype=torch.bfloat16, layout="gaps")
     weights = torch.tensor([1.0, 0.25, 2.0**-30], device=device)
     with torch.autocast(device.type, torch.float16):
-        total = weighted_outer(a, g, weights)
+        total = weighted_weight_grad(a, g, weights)
     assert_rounded(total, torch.tensordot(weights.double(), products(a, g), 1), a.dtype)
 
 
@@ -92,14 +92,16 @@ def test_squares_beyond_float32(device, sizes, scales):
     a, g = factors(device, 3, *sizes)
     a[1] *= scales[0]
     g[1] *= scales[1]
-    assert_squares(outer_squares(a, g), squares_of(products(a, g)))
+    assert_squares(outer_squared_norms(a, g), squares_of(products(a, g)))
 
 
 def test_terms_that_cancel(device):
     """Inputs with a common offset and gradients that sum to zero, as before a normalisation."""
     a, g = factors(device, 2, 16, 200, 200)
     a, g = a + 1000, g - g.mean(1, keepdim=True)
-    torch.testing.assert_close(outer_squares(a, g), squares_of(products(a, g)), rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        outer_squared_norms(a, g), squares_of(products(a, g)), rtol=1e-4, atol=0
+    )
 
 
 @FORMS
@@ -107,7 +109,7 @@ def test_terms_that_cancel(device):
 def test_non_finite_values_stay_in_their_sample(device, sizes, value):
     a, g = factors(device, 3, *sizes)
     g[1, -1, -1] = value
-    assert outer_squares(a, g).isfinite().tolist() == [True, False, True]
-    total = weighted_outer(a, g, torch.zeros(3, device=device))
+    assert outer_squared_norms(a, g).isfinite().tolist() == [True, False, True]
+    total = weighted_weight_grad(a, g, torch.zeros(3, device=device))
     assert total[:, -1].isnan().all()
     assert not total[:, :-1].any()

@@ -1,11 +1,11 @@
-"""sample_squares and weighted_sum."""
+"""sample_squared_norms and weighted_sum."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ndsgd_kernels.ops.sample_squares import sample_squares
+from ndsgd_kernels.ops.sample_squared_norms import sample_squared_norms
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
 from tests.ops.samples import (
     assert_rounded,
@@ -20,7 +20,7 @@ from tests.ops.samples import (
 
 
 def check(grads):
-    assert_squares(sample_squares(grads), squares_of(*grads))
+    assert_squares(sample_squared_norms(grads), squares_of(*grads))
     weights = randn(grads[0].device, len(grads[0]), layout="gaps")
     for total, grad in zip(weighted_sum(grads, weights), grads, strict=True):
         assert total.is_contiguous()
@@ -53,7 +53,7 @@ def test_expanded_gradients(device):
 def test_squares_beyond_float32(device, scale):
     grad = randn(device, 6, 100)
     grad[::2] *= scale
-    assert_squares(sample_squares([grad]), squares_of(grad))
+    assert_squares(sample_squared_norms([grad]), squares_of(grad))
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -61,6 +61,8 @@ def test_non_finite_values_propagate(device, value):
     grad = randn(device, 5, 50)
     grad[3, 49] = value
     expected = squares_of(grad)
-    torch.testing.assert_close(sample_squares([grad]), expected, rtol=1e-5, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        sample_squared_norms([grad]), expected, rtol=1e-5, atol=0, equal_nan=True
+    )
     (total,) = weighted_sum([grad], torch.zeros(5, device=device))
     assert total.isnan().tolist() == [False] * 49 + [True]

@@ -96,9 +96,9 @@ void conv_sample_grads(const View& x, const View& g, const Sizes& kernel_size, c
              squares.as<double>());
 }
 
-void conv_squares(const View& x, const View& g, const Sizes& kernel_size, const Sizes& stride,
-                  const Sizes& padding, const Sizes& dilation, int64_t groups,
-                  const View& squares) {
+void conv_squared_norms(const View& x, const View& g, const Sizes& kernel_size, const Sizes& stride,
+                        const Sizes& padding, const Sizes& dilation, int64_t groups,
+                        const View& squares) {
   if (trivial(x, g, squares)) return;
   cheapest_squares(describe(x, g, kernel_size, stride, padding, dilation, groups),
                    squares.as<double>());
@@ -112,7 +112,7 @@ void weighted_conv(const View& x, const View& g, const View& weights, const Size
   weighted_grad(describe(x, g, kernel_size, stride, padding, dilation, groups), weights, sum);
 }
 
-void outer_squares(const View& a, const View& g, const View& squares) {
+void outer_squared_norms(const View& a, const View& g, const View& squares) {
   if (trivial(a, g, squares)) return;
   double* results = squares.as<double>();
   if (a.shape[1] == 1) {

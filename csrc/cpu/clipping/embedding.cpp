@@ -38,7 +38,8 @@ double sample_square(const View& ids, const View& g, int64_t padding_idx, int64_
 
 }  // namespace
 
-void embedding_squares(const View& ids, const View& g, int64_t padding_idx, const View& squares) {
+void embedding_squared_norms(const View& ids, const View& g, int64_t padding_idx,
+                             const View& squares) {
   with_float_type(g.dtype, [&](auto type) {
     sum_parts(squares.as<double>(), g.shape[0], is_empty(g) ? 0 : 1,
               g.shape[1] * (g.shape[2] + 64.0), [&](int64_t sample, int64_t) {

@@ -121,7 +121,7 @@ void clip_in_batches(const Pieces& pieces, SampleRange range, double max_grad_no
 
 }  // namespace
 
-void sample_squares(const Views& grads, const View& squares) {
+void sample_squared_norms(const Views& grads, const View& squares) {
   const Pieces pieces(grads);
   measure(pieces, {0, pieces.samples()}, workers_for_all(pieces), squares.as<double>());
 }

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from ndsgd_kernels.backends.cpu import native
-from python_fallback.results import empty_affine_grads
+from ndsgd_kernels.common.results import empty_affine_grads
 
 
 def affine_sample_grads(

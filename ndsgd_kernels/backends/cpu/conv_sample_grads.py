@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from ndsgd_kernels.backends.cpu import native
-from python_fallback.conv_sample_grads import empty_grads
-from python_fallback.results import empty_squares
+from ndsgd_kernels.common.results import empty_squared_norms
+from ndsgd_kernels.reference.conv_sample_grads import empty_grads
 
 
 def conv_sample_grads(
@@ -14,6 +14,6 @@ def conv_sample_grads(
     dilation: list[int],
     groups: int,
 ) -> tuple[Tensor, Tensor]:
-    results = empty_grads(x, g, kernel_size, groups), empty_squares(x)
+    results = empty_grads(x, g, kernel_size, groups), empty_squared_norms(x)
     native().conv_sample_grads(x, g, kernel_size, stride, padding, dilation, groups, *results)
     return results

@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels.backends.cpu import native
-from python_fallback.precision import accumulator
-from python_fallback.progress import report
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.common.progress import report
 
 
 def knn(

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from ndsgd_kernels.backends.cpu.knn import knn, knn_backward
-from python_fallback.precision import accumulator
+from ndsgd_kernels.common.precision import accumulator
 
 
 def lid(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,10 +2,10 @@ from torch import Tensor
 
 from ndsgd_kernels.backends.cpu import native
 from ndsgd_kernels.backends.cpu.conv_sample_grads import conv_sample_grads
-from ndsgd_kernels.backends.cpu.weighted_outer import has_faster_products
 from ndsgd_kernels.backends.cpu.weighted_sum import weighted_sum
-from python_fallback.results import empty_filters
-from python_fallback.scaled_products import scaled_conv
+from ndsgd_kernels.backends.cpu.weighted_weight_grad import has_faster_products
+from ndsgd_kernels.common.results import empty_filters
+from ndsgd_kernels.common.scaled_products import scaled_conv
 
 FEWEST_CHANNELS = 8
 # From which torch's bfloat16 gradient timed 20-30% faster, with its copy.

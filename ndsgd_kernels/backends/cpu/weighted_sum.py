@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from ndsgd_kernels.backends.cpu import native
-from python_fallback.results import empty_sums
+from ndsgd_kernels.common.results import empty_sums
 
 
 def weighted_sum(grads: list[Tensor], weights: Tensor) -> list[Tensor]:

@@ -11,7 +11,7 @@ from ndsgd_kernels.backends.triton.launch import (
 )
 from ndsgd_kernels.backends.triton.numerics import widen
 from ndsgd_kernels.backends.triton.tiles import fitted
-from python_fallback.precision import accumulator
+from ndsgd_kernels.common.precision import accumulator
 
 LEAST_SPAN = 2048  # positions; shorter splits would not repay the two sums that join them
 

@@ -2,7 +2,7 @@ from torch import Tensor
 
 from ndsgd_kernels.backends.triton.layer import convolution
 from ndsgd_kernels.backends.triton.products import layer_grads
-from python_fallback.conv_sample_grads import empty_grads
+from ndsgd_kernels.reference.conv_sample_grads import empty_grads
 
 
 def conv_sample_grads(

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ndsgd_kernels.backends.triton.pull import pull
 from ndsgd_kernels.backends.triton.search import MAX_K, search
-from python_fallback import knn as formula
+from ndsgd_kernels.reference import knn as formula
 
 
 def knn(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ndsgd_kernels.backends.triton.pull import pull
 from ndsgd_kernels.backends.triton.search import MAX_K, search
-from python_fallback import lid as formula
+from ndsgd_kernels.reference import lid as formula
 
 
 def lid(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ndsgd_kernels.backends.triton.launch import launch, round_up
 from ndsgd_kernels.backends.triton.numerics import INF, binade, widen
 from ndsgd_kernels.backends.triton.tiles import filter_tile, fitted
-from python_fallback.precision import accumulator
+from ndsgd_kernels.common.precision import accumulator
 
 CENTRE_ROWS = 64
 LARGEST_SQUARE = tl.constexpr(2.0**120)  # no score of such rows overflows

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ndsgd_kernels.backends.triton.launch import cdiv, launch
 from ndsgd_kernels.backends.triton.numerics import scaled_squares
-from ndsgd_kernels.backends.triton.sample_squares import pieces
+from ndsgd_kernels.backends.triton.sample_squared_norms import pieces
 from ndsgd_kernels.backends.triton.tiles import TILES
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ndsgd_kernels.backends.triton.numerics import INTERPRETED
-from python_fallback import add_noise as definition
+from ndsgd_kernels.reference import add_noise as definition
 
 LANES = tl.constexpr(definition.LANES)
 BLOCK = tl.constexpr(definition.BLOCK)

@@ -19,9 +19,9 @@ from ndsgd_kernels.backends.triton.layer import (
     vectorised,
 )
 from ndsgd_kernels.backends.triton.numerics import accumulator, dot, tile_squares, widen
-from ndsgd_kernels.backends.triton.sample_squares import sample_squares
+from ndsgd_kernels.backends.triton.sample_squared_norms import sample_squared_norms
 from ndsgd_kernels.backends.triton.tiles import TILES, Tile, fitted, for_dtype
-from python_fallback import precision
+from ndsgd_kernels.common import precision
 
 # Positions are split as if for this batch, so that neither the kernel nor a sample's result
 # depends on the real one.
@@ -45,7 +45,7 @@ def layer_squares(layer: Layer, window: Window) -> Tensor:
         lanes = splits_to_fill(layer.x.device, layer.x.shape[0], plan.tiles, per_processor=2)
         return _squares(layer, window, plan, lanes, None, gram_tiles(layer, window))
     if (splits := _splits(layer, plan)) > 1:
-        return sample_squares([_split_grads(layer, window, plan, splits).sum(1)])
+        return sample_squared_norms([_split_grads(layer, window, plan, splits).sum(1)])
     return _squares(layer, window, plan, plan.tiles, None, None)
 
 
@@ -56,7 +56,7 @@ def layer_grads(layer: Layer, window: Window, grads: Tensor) -> Tensor:
         return _squares(layer, window, plan, plan.tiles, grads, None)
     parts = _split_grads(layer, window, plan, splits)
     torch.sum(parts, 1, out=grads.movedim(1, -1).view(parts.shape[0], parts.shape[2]))
-    return sample_squares([grads])
+    return sample_squared_norms([grads])
 
 
 def _plan(layer: Layer) -> Plan:

@@ -8,8 +8,8 @@ from ndsgd_kernels.backends.triton.launch import cdiv, round_up
 from ndsgd_kernels.backends.triton.packing import centre_of, pack
 from ndsgd_kernels.backends.triton.selection import Found, pool_size, select
 from ndsgd_kernels.backends.triton.tiles import filter_tile
-from python_fallback.precision import accumulator
-from python_fallback.progress import report
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.common.progress import report
 
 MAX_K = 1024  # ranking a pool takes time in k²; past this the PyTorch search serves
 MAX_FILTER_WIDTH = 1 << 16  # the error bound grows with the width until it rules nothing out

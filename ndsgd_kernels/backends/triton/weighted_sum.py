@@ -10,7 +10,7 @@ from ndsgd_kernels.backends.triton.philox import gaussian_at
 from ndsgd_kernels.backends.triton.samples import matrices
 from ndsgd_kernels.backends.triton.table import DTYPES, as_pointer, find_row, swap_index, tables
 from ndsgd_kernels.backends.triton.tiles import TILES
-from python_fallback.results import empty_sums
+from ndsgd_kernels.common.results import empty_sums
 
 WIDE = 1 << 19  # columns from which the wide tile has enough programs to fill a GPU
 TINY = tl.constexpr(2.0**-64)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ndsgd_kernels.clipping.rules.site import Grads, Site
 from ndsgd_kernels.clipping.sample_grads import Dense, SampleGrads, is_worth_forming
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
-from ndsgd_kernels.ops.conv_squares import conv_squares
+from ndsgd_kernels.ops.conv_squared_norms import conv_squared_norms
 from ndsgd_kernels.ops.weighted_conv import weighted_conv
 
 KINDS = ("Convolution",)
@@ -38,7 +38,7 @@ class Patches:
         return conv_sample_grads(self.x[samples], self.grad[samples], *self.geometry)[0]
 
     def squares(self) -> Tensor:
-        return conv_squares(self.x, self.grad, *self.geometry)
+        return conv_squared_norms(self.x, self.grad, *self.geometry)
 
     def weighted(self, weights: Tensor) -> Tensor:
         return weighted_conv(self.x, self.grad, weights, *self.geometry)

@@ -11,8 +11,8 @@ from ndsgd_kernels.clipping.graph import signed
 from ndsgd_kernels.clipping.rules.site import Grads, Site
 from ndsgd_kernels.clipping.sample_grads import SampleGrads
 from ndsgd_kernels.clipping.saved import is_checkpointed
-from ndsgd_kernels.ops.embedding_squares import embedding_squares
-from python_fallback.scaled_products import scale_samples
+from ndsgd_kernels.common.scaled_products import scale_samples
+from ndsgd_kernels.ops.embedding_squared_norms import embedding_squared_norms
 
 KINDS = ("Embedding", "EmbeddingBag", "Index", "IndexSelect")
 _MEAN, _MAX = 1, 2  # EmbeddingBag's modes
@@ -35,7 +35,7 @@ class Lookup:
         return table.scatter_add_(1, self.ids[samples, :, None].expand_as(grad), grad)
 
     def squares(self) -> Tensor:
-        return embedding_squares(self.ids, self.grad, self.padding_idx)
+        return embedding_squared_norms(self.ids, self.grad, self.padding_idx)
 
     def weighted(self, weights: Tensor) -> Tensor:
         grad = scale_samples(self.grad, weights)

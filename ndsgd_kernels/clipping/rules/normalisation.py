@@ -8,8 +8,8 @@ from ndsgd_kernels.clipping.graph import Vertex
 from ndsgd_kernels.clipping.ownership.kinds import BATCH_NORMS, LAYER_NORMS
 from ndsgd_kernels.clipping.rules.site import Grads, Site
 from ndsgd_kernels.clipping.sample_grads import Dense
+from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.ops.affine_sample_grads import affine_sample_grads
-from python_fallback.precision import accumulator
 
 KINDS = (*LAYER_NORMS, *BATCH_NORMS, "NativeGroupNorm")
 

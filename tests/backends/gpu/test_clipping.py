@@ -7,12 +7,12 @@ import ndsgd_kernels as nk
 from ndsgd_kernels.ops.add_noise import add_noise
 from ndsgd_kernels.ops.affine_sample_grads import affine_sample_grads
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
-from ndsgd_kernels.ops.conv_squares import conv_squares
-from ndsgd_kernels.ops.embedding_squares import embedding_squares
-from ndsgd_kernels.ops.outer_squares import outer_squares
-from ndsgd_kernels.ops.sample_squares import sample_squares
-from ndsgd_kernels.ops.weighted_outer import weighted_outer
+from ndsgd_kernels.ops.conv_squared_norms import conv_squared_norms
+from ndsgd_kernels.ops.embedding_squared_norms import embedding_squared_norms
+from ndsgd_kernels.ops.outer_squared_norms import outer_squared_norms
+from ndsgd_kernels.ops.sample_squared_norms import sample_squared_norms
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
+from ndsgd_kernels.ops.weighted_weight_grad import weighted_weight_grad
 from tests.backends.gpu.compare import layouts, matches_reference
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -37,7 +37,7 @@ def test_wide_tiles_and_norms_of_many_pieces(gpu, monkeypatch):
     grads = [torch.randn(6, 70_001)]
     matches_reference(gpu, clip, grads, torch.tensor([1, 2]))
     matches_reference(gpu, nk.per_sample_norms, grads)
-    matches_reference(gpu, sample_squares, grads, tolerance=1e-6)
+    matches_reference(gpu, sample_squared_norms, grads, tolerance=1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -57,14 +57,16 @@ def test_noise_in_every_layout_and_at_any_offset(gpu, dtype):
     ("positions", "m", "n", "form"),
     [(130, 400, 520, "gram"), (5, 70, 33, "gram"), (150, 130, 20, "product"), (0, 3, 4, "gram")],
 )
-def test_both_forms_of_outer_squares(gpu, dtype, positions, m, n, form, monkeypatch):
+def test_both_forms_of_outer_squared_norms(gpu, dtype, positions, m, n, form, monkeypatch):
     from ndsgd_kernels.backends.triton import products
 
     monkeypatch.setattr(products, "gram_cost", lambda layer: -1 if form == "gram" else 1 << 60)
     if dtype == torch.float64:
         positions, m, n = positions // 2, m // 3, n // 3
     a, g = (torch.randn(2, positions, width, dtype=dtype) for width in (m, n))
-    matches_reference(gpu, outer_squares, a, g, tolerance=None if dtype.itemsize == 8 else 1e-5)
+    matches_reference(
+        gpu, outer_squared_norms, a, g, tolerance=None if dtype.itemsize == 8 else 1e-5
+    )
 
 
 def test_the_product_redoes_each_sample_whose_gram_form_is_unsound(gpu):
@@ -75,7 +77,7 @@ def test_the_product_redoes_each_sample_whose_gram_form_is_unsound(gpu):
     g[3] *= 1e-25
     g[4] = 0
     expected = (a.double().mT @ g.double()).square().sum((1, 2))
-    got = outer_squares(a.to(gpu), g.to(gpu)).cpu()
+    got = outer_squared_norms(a.to(gpu), g.to(gpu)).cpu()
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=0)
 
 
@@ -107,26 +109,26 @@ def test_convolutions(
     g = torch.randn(2, channels[1], *output, dtype=dtype)
     settings = *([value] * len(size) for value in (kernel, stride, padding, dilation)), groups
     matches_reference(gpu, conv_sample_grads, x, g, *settings, tolerance=1e-5)
-    matches_reference(gpu, conv_squares, x, g, *settings, tolerance=1e-5)
+    matches_reference(gpu, conv_squared_norms, x, g, *settings, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(70, 1, 70, 5), (9, 70, 20, 30), (2, 3, 140, 513)])
-def test_weighted_outer_by_rows_by_samples_and_split(gpu, dtype, shape):
+def test_weighted_weight_grad_by_rows_by_samples_and_split(gpu, dtype, shape):
     batch, positions, m, n = shape
     a, g = (torch.randn(batch, positions, width, dtype=dtype) for width in (m, n // 4 + 1))
-    matches_reference(gpu, weighted_outer, a, g, torch.rand(batch))
+    matches_reference(gpu, weighted_weight_grad, a, g, torch.rand(batch))
 
 
 @pytest.mark.parametrize("widths", [(512, 530), (530, 512)])
-def test_weighted_outer_through_cublas(gpu, widths):
+def test_weighted_weight_grad_through_cublas(gpu, widths):
     a, g = (torch.randn(7, 3, width, dtype=torch.bfloat16).transpose(0, 1) for width in widths)
-    matches_reference(gpu, weighted_outer, a, g, torch.rand(3))
+    matches_reference(gpu, weighted_weight_grad, a, g, torch.rand(3))
 
 
 def test_small_weights_survive_in_float16(gpu):
     a, g = torch.rand(2, 20, 8).half() / 100, torch.rand(2, 20, 8).half() * 6e4
-    matches_reference(gpu, weighted_outer, a, g, torch.full((2,), 1e-7))
+    matches_reference(gpu, weighted_weight_grad, a, g, torch.full((2,), 1e-7))
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
@@ -142,4 +144,4 @@ def test_runs_of_equal_ids_across_blocks(gpu, dtype):
         [torch.randint(most, (100,)) for most in (1, 3, 1000)] + [torch.arange(100) // 32]
     )
     g = torch.randn(4, 100, 70, dtype=dtype)
-    matches_reference(gpu, embedding_squares, ids, g, 1, tolerance=1e-5)
+    matches_reference(gpu, embedding_squared_norms, ids, g, 1, tolerance=1e-5)

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 MMA = {80: "mma", 86: "mma", 90: "wgmma"}
 FLOAT64_MMA = {80: "mma", 86: None, 90: "mma"}
-ON_TENSOR_CORES = ("_gram", "_products", "_weighted_outer", "_group_minima", "_collect")
+ON_TENSOR_CORES = ("_gram", "_products", "_weighted_weight_grad", "_group_minima", "_collect")
 # Where loads need not be vectors: odd widths, and kernels that take any alignment.
 UNALIGNED_WORKLOADS = ("clip-narrow-odd", "conv-odd", "conv-stem", "knn-few-queries")
 SCALAR_KERNELS = ("_add_noise", "_combine_norms", "_copy")

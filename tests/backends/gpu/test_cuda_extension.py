@@ -12,7 +12,7 @@ import torch
 
 from ndsgd_kernels.backends import cuda
 from ndsgd_kernels.backends.cuda.add_noise import add_noise
-from python_fallback.add_noise import add_noise as reference
+from ndsgd_kernels.reference.add_noise import add_noise as reference
 from tests.backends.gpu.compare import TOLERANCE, layouts, moved
 
 ROOT = Path(__file__).parents[3]

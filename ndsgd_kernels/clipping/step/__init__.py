@@ -1,0 +1,1 @@
+"""The Group: its count, its bounds and its noise."""
