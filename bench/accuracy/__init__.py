@@ -1,0 +1,1 @@
+"""Plain training against the methods that have nothing to tune, on small tasks of many kinds."""
