@@ -83,7 +83,11 @@ class NDSGDCallback(_Callback[Clipper]):
     _file = "ndsgd.pt"
 
     def __init__(
-        self, trainer: Trainer, max_grad_norm: Setting, sigma: Setting | None = None, **options: Any
+        self,
+        trainer: Trainer,
+        max_grad_norm: Setting | None = None,
+        sigma: Setting | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(trainer)
         self._own_scale = options.pop("loss_scale", None) or 1
