@@ -15,11 +15,14 @@ from ndsgd_kernels.dimension.estimators import (
 from ndsgd_kernels.dimension.monitor import LIDMonitor
 from ndsgd_kernels.dimension.regularizer import lid_regularizer
 from ndsgd_kernels.dimension.sharded import sharded_knn, sharded_lid
-from ndsgd_kernels.noisy_labels.audit import LabelAudit, Suspects
+from ndsgd_kernels.noisy_labels.auditing.audit import audit
+from ndsgd_kernels.noisy_labels.auditing.report import AuditReport
 from ndsgd_kernels.noisy_labels.auto import Auto
 from ndsgd_kernels.noisy_labels.corruption import check_noise_matrix, corrupt_labels, noise_matrix
 from ndsgd_kernels.noisy_labels.critical import critical_sample_ratio
 from ndsgd_kernels.noisy_labels.d2l import D2L
+from ndsgd_kernels.noisy_labels.evaluation import Indexed, evaluating
+from ndsgd_kernels.noisy_labels.label_audit import LabelAudit, Suspects
 from ndsgd_kernels.noisy_labels.layer_lid import layer_lid
 from ndsgd_kernels.noisy_labels.limited import LimitedGD
 from ndsgd_kernels.noisy_labels.losses import (
@@ -29,7 +32,6 @@ from ndsgd_kernels.noisy_labels.losses import (
     boot_soft,
     symmetric_cross_entropy,
 )
-from ndsgd_kernels.noisy_labels.passes import Indexed, evaluating
 from ndsgd_kernels.ops.clip_accumulate import clip_accumulate
 from ndsgd_kernels.ops.knn import knn
 from ndsgd_kernels.ops.lid import lid
@@ -37,6 +39,7 @@ from ndsgd_kernels.ops.per_sample_norms import per_sample_norms
 
 __all__ = [
     "D2L",
+    "AuditReport",
     "Auto",
     "BackwardCorrection",
     "Clipper",
@@ -51,6 +54,7 @@ __all__ = [
     "__version__",
     "annealed_sigma",
     "attach",
+    "audit",
     "backend",
     "boot_hard",
     "boot_soft",

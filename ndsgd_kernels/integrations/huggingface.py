@@ -28,7 +28,7 @@ from ndsgd_kernels.integrations.lifecycle import (
     unsupported,
 )
 from ndsgd_kernels.noisy_labels.d2l import D2L, IGNORE_INDEX
-from ndsgd_kernels.noisy_labels.passes import evaluating
+from ndsgd_kernels.noisy_labels.evaluation import evaluating
 
 
 class _Callback(Holder[Tool], TrainerCallback):

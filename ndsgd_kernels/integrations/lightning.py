@@ -15,7 +15,7 @@ from ndsgd_kernels.clipping.step.settings import Setting
 from ndsgd_kernels.dimension.monitor import LIDMonitor
 from ndsgd_kernels.integrations.lifecycle import Holder, Tool, check_whole, latest_lids, unsupported
 from ndsgd_kernels.noisy_labels.d2l import D2L
-from ndsgd_kernels.noisy_labels.passes import call_model
+from ndsgd_kernels.noisy_labels.evaluation import call_model
 
 
 class _Callback(Holder[Tool], Callback):

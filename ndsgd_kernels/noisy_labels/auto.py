@@ -11,14 +11,14 @@ from torch.optim import Optimizer
 
 from ndsgd_kernels.common.state import Stateful, copy_weights
 from ndsgd_kernels.noisy_labels.averaging import WeightAverage
-from ndsgd_kernels.noisy_labels.label_model import fit_label_model
-from ndsgd_kernels.noisy_labels.passes import (
+from ndsgd_kernels.noisy_labels.evaluation import (
     Forward,
     call_model,
     check_index,
     check_labels,
     predict_samples,
 )
+from ndsgd_kernels.noisy_labels.label_model import fit_label_model
 
 # The turn comes by this share of the epochs at the latest, so that every sample is trained on.
 LATEST_TURN = 0.75

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ndsgd_kernels.noisy_labels.passes import evaluating
+from ndsgd_kernels.noisy_labels.evaluation import evaluating
 
 
 def critical_sample_ratio(

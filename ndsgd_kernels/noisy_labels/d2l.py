@@ -13,10 +13,8 @@ from torch.optim import Optimizer
 
 from ndsgd_kernels.common.modules import find_layer
 from ndsgd_kernels.common.state import Stateful, copy_weights
+from ndsgd_kernels.noisy_labels.evaluation import IGNORE_INDEX, Forward, call_model
 from ndsgd_kernels.noisy_labels.layer_lid import layer_lid
-from ndsgd_kernels.noisy_labels.passes import Forward, call_model
-
-IGNORE_INDEX = -100
 
 
 class D2L(Stateful):

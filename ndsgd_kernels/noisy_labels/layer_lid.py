@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ndsgd_kernels.common import ranks
 from ndsgd_kernels.common.modules import find_layer, first_tensor
-from ndsgd_kernels.noisy_labels.passes import Forward, call_model, evaluating
+from ndsgd_kernels.noisy_labels.evaluation import Forward, call_model, evaluating
 from ndsgd_kernels.ops.lid import lid
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ndsgd_kernels.common.state import Stateful, copy_weights
-from ndsgd_kernels.noisy_labels.passes import Forward, call_model, check_labels, predict_samples
+from ndsgd_kernels.noisy_labels.evaluation import Forward, call_model, check_labels, predict_samples
 
 
 class LimitedGD(Stateful):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ndsgd_kernels.common import ranks
 from ndsgd_kernels.common.state import Stateful
-from ndsgd_kernels.noisy_labels.passes import check_index, check_labels
+from ndsgd_kernels.noisy_labels.evaluation import check_index, check_labels
 
 
 class Suspects(NamedTuple):

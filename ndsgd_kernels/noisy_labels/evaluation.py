@@ -11,6 +11,7 @@ from ndsgd_kernels.common import ranks
 from ndsgd_kernels.common.modules import first_tensor
 
 Forward = Callable[[nn.Module, Any], Any]
+IGNORE_INDEX = -100
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -1,0 +1,1 @@
+"""`audit`: wrong labels, duplicates and outliers from one exact neighbour graph."""

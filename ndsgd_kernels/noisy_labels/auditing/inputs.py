@@ -1,0 +1,138 @@
+"""Reads the user's features and labels into tensors, or says what is wrong with them."""
+
+import warnings
+from collections.abc import Sequence, Set
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ndsgd_kernels.noisy_labels.auditing.report import Task, as_numpy
+from ndsgd_kernels.noisy_labels.evaluation import IGNORE_INDEX
+
+# Whole numbers stored as floats are classes up to this many values, and a quantity beyond.
+MOST_FLOAT_CLASSES = 20
+
+
+class Labels(NamedTuple):
+    task: Task
+    given: np.ndarray
+    classes: np.ndarray
+    # Class numbers [N] with -1 for none, tags [N, L], or quantities [N] with NaN for none.
+    values: Tensor
+
+
+def read_matrix(name: str, value: Any, rows: int | None = None) -> Tensor:
+    """`value` as finite floats [N, D], with any further axes flattened."""
+    if not isinstance(value, Tensor):
+        if hasattr(value, "toarray"):
+            raise TypeError(f"{name} must be dense: reduce a sparse matrix with TruncatedSVD first")
+        try:
+            array = np.asarray(value)
+            array = np.ascontiguousarray(array, "f8" if array.dtype in ("f8", "i8", "O") else "f4")
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name} must hold only numbers, in rows of one length, and none missing: {error}"
+            ) from error
+        with warnings.catch_warnings(action="ignore"):  # It may be read-only, and is only read.
+            value = torch.from_numpy(array)
+    if value.ndim == 0 or value.numel() == 0:
+        raise ValueError(f"{name} must be [rows, columns], got {list(value.shape)}")
+    if rows is not None and len(value) != rows:
+        raise ValueError(f"{name} has {len(value)} rows, but labels has {rows}")
+    matrix = value.detach().reshape(len(value), -1)
+    matrix = matrix if matrix.dtype is torch.float64 else matrix.float()
+    if not torch.stack(matrix.aminmax()).isfinite().all():
+        bad = (~matrix.isfinite()).any(1).nonzero()[:, 0]
+        raise ValueError(f"{name} has NaN or infinity in {len(bad)} rows, first in row {bad[0]}")
+    return matrix
+
+
+def read_labels(labels: Any, task: Task | None) -> Labels:
+    if task is not None and task not in get_args(Task):
+        raise ValueError(f"task must be one of {get_args(Task)}, got {task!r}")
+    # NumPy would turn a NaN among strings into "nan", and refuse lists of unequal length.
+    if isinstance(labels, Sequence) and not all(np.isreal(label) is True for label in labels):
+        labels = _from_items(labels)
+    given = as_numpy(labels)
+    if given.ndim == 2 and given.shape[1] == 1 and task != "multilabel":
+        given = given[:, 0]
+    if given.ndim not in (1, 2) or given.size == 0:
+        raise ValueError(f"labels must be [rows] or [rows, tags], got {list(given.shape)}")
+    task = task or _infer_task(given)
+    if task == "multilabel":
+        return _read_tags(given, getattr(labels, "columns", None))
+    if given.ndim != 1:
+        raise ValueError(f"labels for {task} must be [rows], got {list(given.shape)}")
+    known = ~_missing(given)
+    if task == "regression":
+        values = np.full(len(given), np.nan)
+        values[known] = given[known]
+        if np.isinf(values).any():
+            raise ValueError(f"labels has infinity in row {np.isinf(values).argmax()}")
+        return Labels(task, values, np.empty(0), torch.from_numpy(values))
+    if given.dtype.kind == "i":
+        known &= given != IGNORE_INDEX
+    numbers = np.full(len(given), -1)
+    classes, numbers[known] = _distinct(given[known])
+    return Labels(task, given, classes, torch.from_numpy(numbers))
+
+
+def _from_items(items: Sequence[Any]) -> np.ndarray:
+    """Numbers, or rows of 0 and 1, as a numeric array, and anything else as objects."""
+    try:
+        array = np.asarray(items)
+        if array.dtype.kind in "biuf" and (
+            array.ndim == 1 or array.shape[1] == 1 or array.max() <= 1
+        ):
+            return array
+    except ValueError:
+        pass
+    return np.fromiter(items, object, len(items))
+
+
+def _missing(given: np.ndarray) -> np.ndarray:
+    if given.dtype != object:
+        return given != given
+    # A comparison with pandas' NA gives NA, and one of NaN with itself gives False.
+    return np.array([v is None or str(v == v) != "True" for v in given])
+
+
+def _infer_task(given: np.ndarray) -> Task:
+    if given.ndim == 2 or isinstance(given[0], list | tuple | Set | np.ndarray):
+        return "multilabel"
+    if given.dtype.kind == "f":
+        values = np.unique(given[~_missing(given)])
+        # pandas stores whole numbers as floats when some are missing.
+        has_gaps = np.isnan(given).any() and len(values) == np.ptp(values) + 1 if len(values) else 1
+        if (values % 1).any() or (len(values) > MOST_FLOAT_CLASSES and not has_gaps):
+            return "regression"
+    return "classification"
+
+
+def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        return np.unique(values, return_inverse=True)
+    except TypeError as error:
+        raise TypeError(f"labels must be all strings or all numbers: {error}") from error
+
+
+def _read_tags(given: np.ndarray, columns: Any) -> Labels:
+    if given.ndim == 2:
+        if not np.isin(given, (0, 1)).all():
+            raise ValueError(
+                "labels of shape [rows, tags] must hold only 0 and 1; "
+                "audit several regression targets one at a time"
+            )
+        classes = np.arange(given.shape[1]) if columns is None else np.asarray(columns)
+        tags = given.astype(bool)
+    else:
+        if not all(isinstance(row, list | tuple | Set | np.ndarray) for row in given):
+            raise ValueError(
+                "multi-label targets must be [rows, tags], or a list of tags for each row"
+            )
+        classes, numbers = _distinct(np.array([tag for row in given for tag in row], object))
+        tags = np.zeros((len(given), len(classes)), bool)
+        tags[np.arange(len(given)).repeat([len(row) for row in given]), numbers] = True
+    return Labels("multilabel", tags, classes, torch.from_numpy(tags))
