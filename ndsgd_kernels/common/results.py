@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.common.precision import accumulator, widest
 
 
 def empty_squared_norms(samples: Tensor) -> Tensor:
-    return samples.new_empty(samples.shape[0], dtype=torch.float64)
+    return samples.new_empty(samples.shape[0], dtype=widest(samples.device))
 
 
 def empty_sums(grads: list[Tensor]) -> list[Tensor]:

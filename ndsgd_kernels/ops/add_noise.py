@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels import backends
-from ndsgd_kernels.ops.library import check_floats, check_same_device, define
-from ndsgd_kernels.ops.samples import check_writable
+from ndsgd_kernels.ops.checks import check_writable
+from ndsgd_kernels.ops.library import check_floats, check_same_device, define_direct
 
 MAX_OFFSET = 1 << 62
 
@@ -47,7 +47,7 @@ def _run(
         torch.autograd.graph.increment_version(tensors)
 
 
-add_noise = define(
+add_noise = define_direct(
     "add_noise(Tensor(a!)[] tensors, float[] scales, float[] stds, int[] offsets, Tensor state)"
     " -> ()",
     _run,

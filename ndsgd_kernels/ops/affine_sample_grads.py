@@ -9,8 +9,8 @@ from torch import Tensor
 from ndsgd_kernels import backends
 from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.common.results import empty_affine_grads
-from ndsgd_kernels.ops.library import check_same_device, define
-from ndsgd_kernels.ops.samples import check_pair
+from ndsgd_kernels.ops.checks import check_pair
+from ndsgd_kernels.ops.library import check_same_device, define_direct
 
 
 def _check(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> None:
@@ -40,7 +40,7 @@ def _fake(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> tup
     return empty_affine_grads(x)
 
 
-affine_sample_grads = define(
+affine_sample_grads = define_direct(
     "affine_sample_grads(Tensor x, Tensor g, Tensor? mean, Tensor? rstd) -> (Tensor, Tensor)",
     _run,
     _fake,

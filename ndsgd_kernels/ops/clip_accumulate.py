@@ -10,9 +10,9 @@ from ndsgd_kernels import backends
 from ndsgd_kernels.common.results import empty_sums
 from ndsgd_kernels.ops import routing
 from ndsgd_kernels.ops.add_noise import check_state
+from ndsgd_kernels.ops.checks import Tensors, as_list, check_grads, check_writable
 from ndsgd_kernels.ops.library import LIBRARY, check_same_device, define
 from ndsgd_kernels.ops.per_sample_norms import directions, per_row, per_sample_norms
-from ndsgd_kernels.ops.samples import Tensors, as_list, check_grads, check_writable
 
 
 def clip_accumulate(

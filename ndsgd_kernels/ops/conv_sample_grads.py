@@ -1,7 +1,7 @@
 """`conv_sample_grads(x, g, kernel_size, stride, padding, dilation, groups)`.
 
 From a convolution's input x [B, Cin, *S] and output gradient g [B, Cout, *S'], each sample's weight
-gradient [B, Cout, Cin/groups, *k], stored with Cout last, and its float64 squared norm.
+gradient [B, Cout, Cin/groups, *k], stored with Cout last, and its squared norm.
 """
 
 from typing import Any
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.common.results import empty_squared_norms
-from ndsgd_kernels.ops.library import define
-from ndsgd_kernels.ops.samples import check_pair
+from ndsgd_kernels.ops.checks import check_pair
+from ndsgd_kernels.ops.library import define_direct
 from ndsgd_kernels.reference.conv_sample_grads import empty_grads
 
 GEOMETRY = "int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups"
@@ -59,6 +59,6 @@ def _fake(x: Tensor, g: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return empty_grads(x, g, kernel_size, groups), empty_squared_norms(x)
 
 
-conv_sample_grads = define(
+conv_sample_grads = define_direct(
     f"conv_sample_grads(Tensor x, Tensor g, {GEOMETRY}) -> (Tensor, Tensor)", _run, _fake
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 from ndsgd_kernels import backends
 from ndsgd_kernels.common.results import empty_squared_norms
 from ndsgd_kernels.ops.conv_sample_grads import GEOMETRY, check_convolution
-from ndsgd_kernels.ops.library import define
+from ndsgd_kernels.ops.library import define_direct
 
 
 def _run(x: Tensor, g: Tensor, *settings: Any) -> Tensor:
@@ -20,6 +20,6 @@ def _fake(x: Tensor, g: Tensor, *settings: Any) -> Tensor:
     return empty_squared_norms(x)
 
 
-conv_squared_norms = define(
+conv_squared_norms = define_direct(
     f"conv_squared_norms(Tensor x, Tensor g, {GEOMETRY}) -> Tensor", _run, _fake
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.common.results import empty_squared_norms
-from ndsgd_kernels.ops.library import check_floats, check_same_device, define
+from ndsgd_kernels.ops.library import check_floats, check_same_device, define_direct
 
 
 def _check(ids: Tensor, g: Tensor) -> None:
@@ -33,6 +33,6 @@ def _fake(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
     return empty_squared_norms(g)
 
 
-embedding_squared_norms = define(
+embedding_squared_norms = define_direct(
     "embedding_squared_norms(Tensor ids, Tensor g, int padding_idx) -> Tensor", _run, _fake
 )

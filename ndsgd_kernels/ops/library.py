@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ndsgd_kernels.ops.routing import direct
+
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 LIBRARY = torch.library.Library("ndsgd", "DEF")
@@ -17,6 +19,13 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ndsgd::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.ndsgd, name).default
+
+
+def define_direct(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Register an op that has no gradient, and return a cheap way to call it, by position."""
+    return direct(define(schema, run, fake), run)
 
 
 def check_floats(name: str, tensor: object) -> None:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.ops import routing
+from ndsgd_kernels.ops.checks import Tensors, as_list, check_grads
 from ndsgd_kernels.ops.library import LIBRARY, define
-from ndsgd_kernels.ops.samples import Tensors, as_list, check_grads
 
 
 def per_sample_norms(grads: Tensors) -> Tensor:

@@ -1,11 +1,11 @@
-"""Each sample's squared norm over all the [B, ...] tensors, in float64."""
+"""Each sample's squared norm over all the [B, ...] tensors, in the widest dtype."""
 
 from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.common.results import empty_squared_norms
-from ndsgd_kernels.ops.library import define
-from ndsgd_kernels.ops.samples import check_grads
+from ndsgd_kernels.ops.checks import check_grads
+from ndsgd_kernels.ops.library import define_direct
 
 
 def _run(grads: list[Tensor]) -> Tensor:
@@ -18,4 +18,4 @@ def _fake(grads: list[Tensor]) -> Tensor:
     return empty_squared_norms(grads[0])
 
 
-sample_squared_norms = define("sample_squared_norms(Tensor[] grads) -> Tensor", _run, _fake)
+sample_squared_norms = define_direct("sample_squared_norms(Tensor[] grads) -> Tensor", _run, _fake)

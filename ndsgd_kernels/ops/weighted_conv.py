@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.common.results import empty_filters
+from ndsgd_kernels.ops.checks import check_weights
 from ndsgd_kernels.ops.conv_sample_grads import GEOMETRY, check_convolution
-from ndsgd_kernels.ops.library import define
-from ndsgd_kernels.ops.samples import check_weights
+from ndsgd_kernels.ops.library import define_direct
 
 
 def _check(x: Tensor, g: Tensor, weights: Tensor, *settings: Any) -> None:
@@ -30,6 +30,6 @@ def _fake(x: Tensor, g: Tensor, weights: Tensor, *settings: Any) -> Tensor:
     return empty_filters(x, g, kernel_size, groups)
 
 
-weighted_conv = define(
+weighted_conv = define_direct(
     f"weighted_conv(Tensor x, Tensor g, Tensor weights, {GEOMETRY}) -> Tensor", _run, _fake
 )

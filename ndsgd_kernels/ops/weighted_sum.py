@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ndsgd_kernels import backends
 from ndsgd_kernels.common.results import empty_sums
-from ndsgd_kernels.ops.library import define
-from ndsgd_kernels.ops.samples import check_grads, check_weights
+from ndsgd_kernels.ops.checks import check_grads, check_weights
+from ndsgd_kernels.ops.library import define_direct
 
 
 def _check(grads: list[Tensor], weights: Tensor) -> None:
@@ -23,4 +23,6 @@ def _fake(grads: list[Tensor], weights: Tensor) -> list[Tensor]:
     return empty_sums(grads)
 
 
-weighted_sum = define("weighted_sum(Tensor[] grads, Tensor weights) -> Tensor[]", _run, _fake)
+weighted_sum = define_direct(
+    "weighted_sum(Tensor[] grads, Tensor weights) -> Tensor[]", _run, _fake
+)

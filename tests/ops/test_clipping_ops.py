@@ -5,13 +5,20 @@ import importlib
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+from ndsgd_kernels.ops import routing
 
 CONV = [3, 3], [1, 1], [1, 1], [1, 1]
 STATE = torch.tensor([1, 2])
+MODULES = {
+    "grouped_squared_norms": "outer_squared_norms",
+    "grouped_weight_grads": "weighted_weight_grad",
+}
 
 
 def op(name):
-    importlib.import_module(f"ndsgd_kernels.ops.{name}")
+    importlib.import_module(f"ndsgd_kernels.ops.{MODULES.get(name, name)}")
     return getattr(torch.ops.ndsgd, name).default
 
 
@@ -28,6 +35,8 @@ def arguments(case, n):
         "add_noise": lambda: (grads, [0.5, 1.0], [1.0, 2.0], [0, 77], STATE),
         "outer_squared_norms": lambda: (r(n, 3 * n, 20 * n), r(n, 3 * n, 30 * n)),
         "weighted_weight_grad": lambda: (r(n, 3 * n, 20 * n), r(n, 3 * n, 30 * n), r(n)),
+        "grouped_squared_norms": lambda: ([r(n, 3, 9), r(n, 1, 4)], [r(n, 3, 5), r(n, 1, 7)]),
+        "grouped_weight_grads": lambda: ([r(n, 3, 9), r(n, 1, 4)], [r(n, 3, 5), r(n, 1, 7)], r(n)),
         "conv_sample_grads": lambda: (r(n, n, 2 * n, 9), r(n, 20, 2 * n, 9), *CONV, 1),
         "conv_sample_grads/depthwise": lambda: (r(n, 20, n, n), r(n, 20, n, n), *CONV, 20),
         "conv_squared_norms": lambda: (r(n, 9 * n, 4, 4), r(n, 9 * n, 4, 4), *CONV, 1),
@@ -48,6 +57,8 @@ each_case = pytest.mark.parametrize(
         "add_noise",
         "outer_squared_norms",
         "weighted_weight_grad",
+        "grouped_squared_norms",
+        "grouped_weight_grads",
         "conv_sample_grads",
         "conv_sample_grads/depthwise",
         "conv_squared_norms",
@@ -97,6 +108,8 @@ def test_any_thread_count_gives_the_same_bits(case):
         ("outer_squared_norms", 1, torch.ones(2, 5, 3), "a and g must be"),
         ("outer_squared_norms", 1, torch.ones(2, 6, 3).double(), "g is torch.float64"),
         ("weighted_weight_grad", 2, torch.ones(2, 1), "weights must be"),
+        ("grouped_squared_norms", 1, [torch.ones(2, 3, 5)], "one tensor for each layer"),
+        ("grouped_weight_grads", 2, torch.ones(3), "weights must be"),
         ("conv_sample_grads", 0, torch.ones(2, 2), "x must be"),
         ("conv_sample_grads", 1, torch.ones(2, 20, 4, 10), "g must be"),
         ("conv_sample_grads", 2, [3], "kernel_size"),
@@ -125,3 +138,22 @@ def test_absurd_padding_is_refused():
     x, far = torch.ones(1, 1, 1, 1, 1), [2**30] * 3
     with pytest.raises(ValueError, match="padding"):
         op("conv_squared_norms")(x, torch.ones(1, 1, 3, 3, 3), [1] * 3, far, far, [1] * 3, 1)
+
+
+def test_grouped_layers_must_share_their_samples():
+    layers = [torch.ones(2, 3, 4), torch.ones(1, 3, 4)]
+    with pytest.raises(ValueError, match="number of samples"):
+        op("grouped_squared_norms")(layers, layers)
+
+
+def test_the_dispatcher_is_skipped_only_when_nothing_would_notice():
+    call = routing.direct(op("sample_squared_norms"), lambda grads: None)
+    x = torch.randn(3, 4, requires_grad=True)
+    with torch.no_grad():
+        assert call([x]) is None
+        for lazy in (torch._neg_view(x), torch._efficientzerotensor(3, 4), x.to("meta")):
+            assert call([x.to(lazy.device), lazy]).shape == (3,)
+        for watcher in (FlopCounterMode(display=False), torch.autograd.profiler.profile()):
+            with watcher:
+                assert call([x]).shape == (3,)
+    assert call([x]).shape == (3,)

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ndsgd_kernels.ops.outer_squared_norms import outer_squared_norms
-from ndsgd_kernels.ops.weighted_weight_grad import weighted_weight_grad
+from ndsgd_kernels.ops.outer_squared_norms import grouped_squared_norms, outer_squared_norms
+from ndsgd_kernels.ops.weighted_weight_grad import grouped_weight_grads, weighted_weight_grad
 from tests.ops.samples import (
     assert_rounded,
     assert_squares,
@@ -69,6 +69,19 @@ def test_several_blocks(device, sizes):
 def test_any_shape(device, samples, positions, widths, dtype, layout):
     pairs = zip(widths, layout, strict=True)
     check(*(randn(device, samples, positions, n, dtype=dtype, layout=each) for n, each in pairs))
+
+
+def test_several_layers_at_once(device):
+    shapes = [(1, 24, 8), (3, 96, 80), (40, 8, 16), (5, 7, 33)]
+    layers = [tuple(factors(device, 3, *shape)) for shape in shapes * 2]
+    layers.append(tuple(factors(device, 3, 3, 96, 80, dtype=torch.bfloat16)))
+    layers.append(tuple(factors(device, 3, 3, 96, 80, layout="offset")))
+    inputs, grads = map(list, zip(*layers, strict=True))
+    exact, weights = list(map(products, inputs, grads)), randn(device, 3)
+    assert_squares(grouped_squared_norms(inputs, grads), squares_of(*exact))
+    totals = grouped_weight_grads(inputs, grads, weights)
+    for total, each, a in zip(totals, exact, inputs, strict=True):
+        assert_rounded(total, torch.tensordot(weights.double(), each, 1), a.dtype, term=1)
 
 
 def test_wide_bfloat16_layers(device):

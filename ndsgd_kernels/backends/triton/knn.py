@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.backends.triton.pull import pull
 from ndsgd_kernels.backends.triton.search import MAX_K, search
+from ndsgd_kernels.backends.triton.search_backward import search_backward
 from ndsgd_kernels.reference import knn as formula
 
 
@@ -23,4 +23,4 @@ def knn_backward(
 ) -> tuple[Tensor, Tensor]:
     if torch.are_deterministic_algorithms_enabled():  # the kernel adds with atomics
         return formula.knn_backward(grad, x, reference, distances, indices, to_reference)
-    return pull(grad, x, reference, None, distances, indices, to_reference)
+    return search_backward(grad, x, reference, None, distances, indices, to_reference)

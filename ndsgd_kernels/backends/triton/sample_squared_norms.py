@@ -4,8 +4,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ndsgd_kernels.backends.triton.launch import cdiv, launch
+from ndsgd_kernels.backends.triton.matrices import matrices
 from ndsgd_kernels.backends.triton.numerics import scaled_squares, widen
-from ndsgd_kernels.backends.triton.samples import matrices
 from ndsgd_kernels.backends.triton.table import DTYPES, as_pointer, find_row, tables
 from ndsgd_kernels.backends.triton.tiles import TILES
 

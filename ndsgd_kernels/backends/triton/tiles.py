@@ -50,7 +50,7 @@ TILES: dict[str, Tile] = {
     "threshold": _tile(4, ELEMENTS=2048),
     "select.32": _tile(4, ROWS=4, COLUMNS=32, DEPTH=32) | NO_SPILLS,
     "select.64": _tile(8, ROWS=4, COLUMNS=32, DEPTH=16) | NO_SPILLS,
-    "pull": _tile(4, ROWS=16, COLUMNS=64),
+    "search_backward": _tile(4, ROWS=16, COLUMNS=64),
 }
 if triton.knobs.runtime.interpret:  # its time goes by the number of programs, not by their size
     TILES["select.32"] |= {"ROWS": 64, "COLUMNS": 64}
@@ -61,7 +61,7 @@ if triton.knobs.runtime.interpret:  # its time goes by the number of programs, n
     TILES["sum.narrow"] |= {"ROWS": 16, "COLUMNS": 2048}
     TILES["copy"] |= {"ROWS": 512, "COLUMNS": 128}
     TILES["noise"] |= {"BLOCKS": 64}
-    TILES["pull"] |= {"ROWS": 128}
+    TILES["search_backward"] |= {"ROWS": 128}
     TILES["threshold"] |= {"ELEMENTS": 1 << 15}
 
 

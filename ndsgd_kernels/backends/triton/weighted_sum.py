@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ndsgd_kernels.backends.triton.launch import cdiv, launch
+from ndsgd_kernels.backends.triton.matrices import matrices
 from ndsgd_kernels.backends.triton.numerics import accumulator, narrow, widen
 from ndsgd_kernels.backends.triton.philox import gaussian_at
-from ndsgd_kernels.backends.triton.samples import matrices
 from ndsgd_kernels.backends.triton.table import DTYPES, as_pointer, find_row, swap_index, tables
 from ndsgd_kernels.backends.triton.tiles import TILES
 from ndsgd_kernels.common.results import empty_sums

@@ -1,4 +1,4 @@
-"""The backward pass of `knn` and `lid`: each pair pulls its two rows along their difference."""
+"""The backward pass of `knn` and `lid`: a pair's gradient lies along its two rows' difference."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from ndsgd_kernels.backends.triton.packing import set_strides
 from ndsgd_kernels.backends.triton.tiles import fitted
 
 
-def pull(
+def search_backward(
     grad: Tensor,
     x: Tensor,
     reference: Tensor | None,
@@ -21,21 +21,21 @@ def pull(
 ) -> tuple[Tensor, Tensor]:
     """`grad` is for the estimates if they are given, and for the distances if not."""
     (sets, rows, width), y = x.shape, x if reference is None else reference
-    to_x = grad.new_zeros(x.shape)
-    to_y = to_x if reference is None else grad.new_zeros(y.shape) if to_reference else None
-    tile = fitted("pull", COLUMNS=width)
+    grad_x = grad.new_zeros(x.shape)
+    grad_y = grad_x if reference is None else grad.new_zeros(y.shape) if to_reference else None
+    tile = fitted("search_backward", COLUMNS=width)
     saved = [t if t is None else t.contiguous() for t in (grad, estimates, distances, indices)]
-    points = x, set_strides(x), y, set_strides(y), to_x, to_y
+    points = x, set_strides(x), y, set_strides(y), grad_x, grad_y
     sizes = sets * rows, rows, y.shape[1], width, indices.shape[2]
     programs = cdiv(sets * rows, tile["ROWS"]) * cdiv(width, tile["COLUMNS"])
-    launch(_pull, programs, x.device, *saved, *points, *sizes, **tile)
-    return to_x.to(x.dtype), x.new_empty(0) if reference is None or to_y is None else to_y.to(
+    launch(_search_backward, programs, x.device, *saved, *points, *sizes, **tile)
+    return grad_x.to(x.dtype), x.new_empty(0) if reference is None or grad_y is None else grad_y.to(
         x.dtype
     )
 
 
 @triton.jit(do_not_specialize=["queries", "rows", "references", "k"])
-def _pull(
+def _search_backward(
     grad,
     estimates,
     distances,
@@ -44,8 +44,8 @@ def _pull(
     x_strides,
     y,
     y_strides,
-    to_x,
-    to_y,
+    grad_x,
+    grad_y,
     queries,
     rows,
     references,
@@ -84,7 +84,7 @@ def _pull(
         other = widen(tl.load(y + index * y_strides[1], inside, 0.0))
         step = tl.where(counts, (own - other) / distance * force, 0)
         total += step
-        if to_y is not None:
+        if grad_y is not None:
             place = (which * references + index) * width + columns
-            tl.atomic_add(to_y + place, -step, inside, sem="relaxed")
-    tl.atomic_add(to_x + query * width + columns, total, live & (columns < width), sem="relaxed")
+            tl.atomic_add(grad_y + place, -step, inside, sem="relaxed")
+    tl.atomic_add(grad_x + query * width + columns, total, live & (columns < width), sem="relaxed")
