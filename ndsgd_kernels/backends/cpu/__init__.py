@@ -15,12 +15,25 @@ _forced: ContextVar[str | None] = ContextVar("target", default=None)
 
 
 @functools.cache
+def obstacle() -> str | None:
+    """Why the C++ kernels cannot run, or None if they can."""
+    if not importlib.util.find_spec(f"{__name__}._baseline"):
+        return "the C++ extension was not built; install a C++17 compiler and reinstall"
+    try:
+        _load(_built()[0])
+    except (ImportError, OSError, AttributeError) as error:  # the last: torch lacks a function
+        return f"the C++ extension was built, but failed to load: {error}"
+    return None
+
+
+@functools.cache
 def targets() -> tuple[str, ...]:
     """The instruction sets that were built and that this processor runs, best first."""
-    try:
-        supported = _load("baseline").supported_targets()
-    except ImportError:
-        return ()
+    return () if obstacle() else _built()
+
+
+def _built() -> tuple[str, ...]:
+    supported = _load("baseline").supported_targets()
     return tuple(name for name in supported if importlib.util.find_spec(f"{__name__}._{name}"))
 
 
