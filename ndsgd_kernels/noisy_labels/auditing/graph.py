@@ -1,13 +1,15 @@
 """The exact neighbour graph, and the duplicates and outliers that it shows."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ndsgd_kernels.common.progress import Progress
+from ndsgd_kernels.noisy_labels.auditing.whitening import Whitening, whiten
 from ndsgd_kernels.ops.knn import knn
 
 Metric = Literal["auto", "cosine", "euclidean"]
@@ -15,17 +17,13 @@ Metric = Literal["auto", "cosine", "euclidean"]
 NEIGHBOURS = 30
 # Narrower features are taken for measurements in their own units, and wider ones for embeddings.
 EMBEDDING_WIDTH = 48
+# The widths of the two kernels, in units of the mean rise of squared distance over the neighbours.
+KERNEL_WIDTHS = (0.2, 1.0)
 # A duplicate is this many times nearer than the typical row's nearest distinct neighbour.
 DUPLICATE_RATIO = 4.0
 OUTLIER_DEVIATIONS = 3.5
 # The median absolute deviation of a standard normal variable.
 NORMAL_MAD = 0.6745
-
-
-class Graph(NamedTuple):
-    points: Tensor  # [N, D], in which Euclidean distance is the metric
-    distances: Tensor  # [N, k], infinite where a neighbour is missing
-    neighbours: Tensor  # [N, k], -1 where a neighbour is missing
 
 
 def scaling(features: Tensor, metric: Metric) -> Callable[[Tensor], Tensor]:
@@ -41,37 +39,63 @@ def scaling(features: Tensor, metric: Metric) -> Callable[[Tensor], Tensor]:
     return lambda rows: ((rows - mean) / spread.where(spread > 0, 1)).float()
 
 
-def build_graph(points: Tensor, k: int = NEIGHBOURS, progress: Progress | None = None) -> Graph:
-    return Graph(points, *knn(points, min(k, len(points) - 1), progress=progress))
+class Graph:
+    """The `neighbours` and `distances` [N, k] of `points` [N, D], kept on the CPU.
 
+    The search runs on the points' device. With `blocks`, row i is compared only with the rows
+    that equal i modulo that number, which divides the time by it.
+    """
 
-def duplicate_radius(graph: Graph) -> Tensor:
-    """The distance up to which two rows count as the same."""
-    nearest = graph.distances.where(graph.distances > 0, torch.inf).amin(1)
-    return nearest[nearest.isfinite()].median().nan_to_num(0) / DUPLICATE_RATIO
+    def __init__(
+        self, points: Tensor, k: int = NEIGHBOURS, progress: Progress | None = None, blocks: int = 1
+    ) -> None:
+        k = min(k, len(points) // blocks - 1)
+        self.points = points.cpu()
+        self.distances = torch.empty(len(points), k)
+        self.neighbours = torch.empty(len(points), k, dtype=torch.long)
+        for first in range(blocks):
+            distances, places = knn(points[first::blocks], k, progress=progress)
+            self.distances[first::blocks] = distances
+            self.neighbours[first::blocks] = places.mul_(blocks).add_(first)
 
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        """The neighbours' shares [N, k] under a narrow and a wide kernel."""
+        rise = self.distances.square() - self.distances[:, :1].square()
+        unit = rise[:, -1].median().maximum(rise[:, -1].mean() / 10) + 1e-30
+        return [(rise / (-width * unit)).softmax(1) for width in KERNEL_WIDTHS]
 
-def duplicate_groups(graph: Graph) -> Tensor:
-    """For each row [N], the first row of its group of duplicates, or -1."""
-    rows, ranks = (graph.distances <= duplicate_radius(graph)).nonzero().T
-    others = graph.neighbours[rows, ranks]
-    rows, others = torch.cat([rows, others]), torch.cat([others, rows])
-    first = torch.arange(len(graph.points), device=rows.device)
-    while (first[rows] != first[others]).any():
-        first.scatter_reduce_(0, rows, first[others], "amin")
-        first = first[first]
-    return torch.full_like(first, -1).index_put_((rows,), first[rows])
+    @cached_property
+    def whitening(self) -> Whitening:
+        return whiten(self.points)
 
+    @cached_property
+    def duplicate_radius(self) -> float:
+        """The distance up to which two rows count as the same."""
+        nearest = self.distances.where(self.distances > 0, torch.inf).amin(1)
+        return float(nearest[nearest.isfinite()].median().nan_to_num(0)) / DUPLICATE_RATIO
 
-def duplicates_in(graph: Graph, test_points: Tensor) -> Tensor:
-    """For each row [N], the row of `test_points` [M, D] that it duplicates, or -1."""
-    distances, nearest = knn(graph.points, 1, test_points)
-    return nearest.where(distances <= duplicate_radius(graph), -1)[:, 0]
+    @cached_property
+    def duplicate_group(self) -> Tensor:
+        """For each row [N], the first row of its group of duplicates, or -1."""
+        rows, ranks = (self.distances <= self.duplicate_radius).nonzero().T
+        others = self.neighbours[rows, ranks]
+        rows, others = torch.cat([rows, others]), torch.cat([others, rows])
+        first = torch.arange(len(self.points))
+        while (first[rows] != first[others]).any():
+            first.scatter_reduce_(0, first[rows], first[others], "amin")
+            while (first[first] != first).any():
+                first = first[first]
+        return torch.full_like(first, -1).index_put_((rows,), first[rows])
 
+    def duplicates_in(self, test_points: Tensor) -> Tensor:
+        """For each row [N], the row of `test_points` [M, D] that it duplicates, or -1."""
+        distances, nearest = knn(self.points.to(test_points.device), 1, test_points)
+        return nearest.where(distances <= self.duplicate_radius, -1)[:, 0].cpu()
 
-def outlier_scores(graph: Graph) -> Tensor:
-    """How far [N] each row lies from its nearest neighbours, in robust standard deviations."""
-    reach = graph.distances[:, :5].mean(1).log()
-    centre = reach[reach.isfinite()].median()
-    spread = (reach - centre)[reach > centre].median() / NORMAL_MAD
-    return ((reach - centre) / spread).nan_to_num(0, 0, 0)
+    def outlier_scores(self) -> Tensor:
+        """How far [N] each row lies from its nearest neighbours, in robust standard deviations."""
+        reach = self.distances[:, :5].mean(1).log()
+        centre = reach[reach.isfinite()].median()
+        spread = (reach - centre)[reach > centre].median() / NORMAL_MAD
+        return ((reach - centre) / spread).nan_to_num(0, 0, 0)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence, Set
+from contextlib import suppress
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from ndsgd_kernels.noisy_labels.auditing.report import Task, as_numpy
 from ndsgd_kernels.noisy_labels.evaluation import IGNORE_INDEX
 
-# Whole numbers stored as floats are classes up to this many values, and a quantity beyond.
+# Whole numbers stored as floats may be classes with any numbering, up to this many values.
 MOST_FLOAT_CLASSES = 20
 
 
@@ -21,9 +22,12 @@ class Labels(NamedTuple):
     classes: np.ndarray
     # Class numbers [N] with -1 for none, tags [N, L], or quantities [N] with NaN for none.
     values: Tensor
+    known: Tensor  # [N]: whether the row has a label
 
 
-def read_matrix(name: str, value: Any, rows: int | None = None) -> Tensor:
+def read_matrix(
+    name: str, value: Any, rows: int | None = None, columns: int | None = None
+) -> Tensor:
     """`value` as finite floats [N, D], with any further axes flattened."""
     if not isinstance(value, Tensor):
         if hasattr(value, "toarray"):
@@ -42,6 +46,8 @@ def read_matrix(name: str, value: Any, rows: int | None = None) -> Tensor:
     if rows is not None and len(value) != rows:
         raise ValueError(f"{name} has {len(value)} rows, but labels has {rows}")
     matrix = value.detach().reshape(len(value), -1)
+    if columns is not None and matrix.shape[1] != columns:
+        raise ValueError(f"{name} must have {columns} columns, got {matrix.shape[1]}")
     matrix = matrix if matrix.dtype is torch.float64 else matrix.float()
     if not torch.stack(matrix.aminmax()).isfinite().all():
         bad = (~matrix.isfinite()).any(1).nonzero()[:, 0]
@@ -49,13 +55,45 @@ def read_matrix(name: str, value: Any, rows: int | None = None) -> Tensor:
     return matrix
 
 
+def shared_index(features: Any, labels: Any) -> Any:
+    """The pandas index of the inputs, or None. Rows are matched by position, so two must agree."""
+    indices = [each.index for each in (features, labels) if hasattr(each, "iloc")]
+    if (
+        len(indices) == 2
+        and len(indices[0]) == len(indices[1])
+        and not indices[0].equals(indices[1])
+        and indices[0].isin(indices[1]).all()
+    ):
+        raise ValueError("features and labels have the same pandas index in different orders")
+    return indices[0] if indices else None
+
+
+def read_probabilities(value: Any, labels: Labels) -> Tensor | None:
+    if value is None:
+        return None
+    if labels.task == "regression":
+        raise ValueError("probabilities are for classes or tags, but the labels are quantities")
+    names = labels.classes.tolist()
+    if set(getattr(value, "columns", ())) == set(names):
+        value = value[names]
+    matrix = read_matrix("probabilities", value, len(labels.given), len(names)).float().cpu()
+    if matrix.min() < 0 or matrix.max() > 1.001:
+        raise ValueError("probabilities must lie between 0 and 1: apply a softmax to logits first")
+    return matrix
+
+
+def read_confirmed(value: Any, rows: int) -> Tensor:
+    mask = np.zeros(rows, bool) if value is None else as_numpy(value)
+    if mask.dtype != bool or mask.shape != (rows,):
+        raise ValueError(f"confirmed must hold True or False for each of the {rows} rows")
+    return torch.from_numpy(mask.copy())
+
+
 def read_labels(labels: Any, task: Task | None) -> Labels:
     if task is not None and task not in get_args(Task):
         raise ValueError(f"task must be one of {get_args(Task)}, got {task!r}")
     # NumPy would turn a NaN among strings into "nan", and refuse lists of unequal length.
-    if isinstance(labels, Sequence) and not all(np.isreal(label) is True for label in labels):
-        labels = _from_items(labels)
-    given = as_numpy(labels)
+    given = np.array(_from_items(labels) if isinstance(labels, Sequence) else as_numpy(labels))
     if given.ndim == 2 and given.shape[1] == 1 and task != "multilabel":
         given = given[:, 0]
     if given.ndim not in (1, 2) or given.size == 0:
@@ -71,24 +109,21 @@ def read_labels(labels: Any, task: Task | None) -> Labels:
         values[known] = given[known]
         if np.isinf(values).any():
             raise ValueError(f"labels has infinity in row {np.isinf(values).argmax()}")
-        return Labels(task, values, np.empty(0), torch.from_numpy(values))
+        return Labels(task, values, np.empty(0), torch.from_numpy(values), torch.from_numpy(known))
     if given.dtype.kind == "i":
         known &= given != IGNORE_INDEX
     numbers = np.full(len(given), -1)
     classes, numbers[known] = _distinct(given[known])
-    return Labels(task, given, classes, torch.from_numpy(numbers))
+    return Labels(task, given, classes, torch.from_numpy(numbers), torch.from_numpy(known))
 
 
 def _from_items(items: Sequence[Any]) -> np.ndarray:
     """Numbers, or rows of 0 and 1, as a numeric array, and anything else as objects."""
-    try:
+    with suppress(ValueError):
         array = np.asarray(items)
-        if array.dtype.kind in "biuf" and (
-            array.ndim == 1 or array.shape[1] == 1 or array.max() <= 1
-        ):
+        is_lists_of_tags = array.ndim == 2 and array.shape[1] > 1 and array.dtype.kind == "i"
+        if array.dtype.kind in "biuf" and not (is_lists_of_tags and array.max() > 1):
             return array
-    except ValueError:
-        pass
     return np.fromiter(items, object, len(items))
 
 
@@ -102,11 +137,12 @@ def _missing(given: np.ndarray) -> np.ndarray:
 def _infer_task(given: np.ndarray) -> Task:
     if given.ndim == 2 or isinstance(given[0], list | tuple | Set | np.ndarray):
         return "multilabel"
-    if given.dtype.kind == "f":
-        values = np.unique(given[~_missing(given)])
-        # pandas stores whole numbers as floats when some are missing.
-        has_gaps = np.isnan(given).any() and len(values) == np.ptp(values) + 1 if len(values) else 1
-        if (values % 1).any() or (len(values) > MOST_FLOAT_CLASSES and not has_gaps):
+    known = ~_missing(given)
+    if given.dtype.kind in "fO" and all(isinstance(v, float) for v in given[known][:100].tolist()):
+        values = np.unique(given[known].astype(float))
+        # Class numbers count up from 0 or 1. pandas stores them as floats when some are missing.
+        counts_up = values.max(initial=0) <= len(values) and values.min(initial=0) >= 0
+        if (values != values.round()).any() or (len(values) > MOST_FLOAT_CLASSES and not counts_up):
             return "regression"
     return "classification"
 
@@ -135,4 +171,6 @@ def _read_tags(given: np.ndarray, columns: Any) -> Labels:
         classes, numbers = _distinct(np.array([tag for row in given for tag in row], object))
         tags = np.zeros((len(given), len(classes)), bool)
         tags[np.arange(len(given)).repeat([len(row) for row in given]), numbers] = True
-    return Labels("multilabel", tags, classes, torch.from_numpy(tags))
+    return Labels(
+        "multilabel", tags, classes, torch.from_numpy(tags), torch.ones(len(tags), dtype=torch.bool)
+    )

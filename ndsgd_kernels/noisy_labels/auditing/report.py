@@ -32,8 +32,9 @@ class AuditReport:
         suggested: Like `given`, with the likeliest value in each flagged or unlabelled row.
         noise_rate: The estimated share of wrong labels, or None.
         reason: Why `noise_rate` is None and nothing is flagged; None if the audit could judge.
+        unjudged: The classes or tags that the features do not pick out. They are never flagged.
         confusions: The pairs of classes among the flagged rows, the commonest first.
-        neighbours: The nearest other rows, [N, k], nearest first; -1 where there is none.
+        neighbours: The nearest other rows, [N, k], nearest first.
         distances: The distances to those rows, [N, k].
         duplicates: Whether another row is the same, or nearly so.
         duplicate_group: The first row of the group of duplicates, or -1.
@@ -52,6 +53,7 @@ class AuditReport:
     suggested: Array
     noise_rate: float | None
     reason: str | None
+    unjudged: list[Any]
     confusions: list[Confusion]
     neighbours: Array
     distances: Array
