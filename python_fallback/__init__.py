@@ -1,1 +1,1 @@
-"""Every op in plain PyTorch: the truth for tests, and the path for devices without kernels."""
+"""Every op in plain PyTorch: the truth for tests, and the path of last resort."""

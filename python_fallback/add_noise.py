@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from ndsgd_kernels.common.precision import widest
+
 LANES = 16
 BLOCK = 8 * LANES
 GOLDEN = 0x9E3779B9  # 2³² / φ
 WORD = 0xFFFFFFFF
-BLOCKS_AT_ONCE = 4096
 
 
 def philox(counter: list[Tensor], key: list[Tensor]) -> list[Tensor]:
@@ -43,7 +44,7 @@ def halves(value: Tensor) -> list[Tensor]:
     return [value & WORD, value >> 32 & WORD]
 
 
-def gaussian(offset: int, count: int, state: Tensor) -> Tensor:
+def gaussian(offset: int, count: int, state: Tensor, blocks_at_once: int = 4096) -> Tensor:
     """Elements [offset, offset + count) of the float32 stream that `state` = (seed, step) names.
 
     Element 128·block + 32·word + 16·half + lane is that half (cosine, sine) of that word of
@@ -53,7 +54,7 @@ def gaussian(offset: int, count: int, state: Tensor) -> Tensor:
     first, last = offset // BLOCK, (offset + count - 1) // BLOCK
     counters = torch.arange(first * LANES, (last + 1) * LANES, device=state.device)
     blocks = []
-    for chunk in counters.view(-1, LANES).split(BLOCKS_AT_ONCE):
+    for chunk in counters.view(-1, LANES).split(blocks_at_once):
         words = philox(halves(chunk) + halves(step), halves(seed))
         blocks.append(torch.stack([z for word in words for z in box_muller(word)], 1))
     return torch.cat(blocks).view(-1)[offset % BLOCK :][:count]
@@ -63,7 +64,7 @@ def add_noise(
     tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
 ) -> None:
     for tensor, scale, std, offset in zip(tensors, scales, stds, offsets, strict=True):
-        result = scale * tensor.double()
+        result = scale * tensor.to(widest(tensor.device))
         if std:
-            result += std * gaussian(offset, tensor.numel(), state).view(tensor.shape).double()
+            result += std * gaussian(offset, tensor.numel(), state).view(tensor.shape).to(result)
         tensor.copy_(result)

@@ -5,7 +5,7 @@ from ndsgd_kernels.reference.sample_squared_norms import row_blocks, sample_squa
 
 
 def per_sample_norms(grads: list[Tensor]) -> Tensor:
-    """The norms in float64, right even where their squares are out of float64's range."""
+    """The norms in the widest dtype, right even where their squares are out of float64's range."""
     squares = sample_squared_norms(grads)
     unit = torch.ones_like(squares)
     if any(grad.dtype == torch.float64 for grad in grads):

@@ -8,6 +8,8 @@ import torch
 import ndsgd_kernels as nk
 from ndsgd_kernels.backends import cpu
 
+MOST_POISONED_BYTES = 1 << 28  # tests of 64-bit offsets rely on memory that is never touched
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton"):
@@ -32,12 +34,48 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", *(f"cpu-{name}" for name in cpu.targets()), "triton"])
-def device(request):
+def pytest_configure(config):
+    config.addinivalue_line("markers", "clipping_op: `device` also runs the portable backend")
+
+
+def pytest_generate_tests(metafunc):
+    if "device_backend" in metafunc.fixturenames:
+        names = ["reference", *(f"cpu-{name}" for name in cpu.targets()), "triton"]
+        if metafunc.definition.get_closest_marker("clipping_op"):
+            names.append("portable")
+        metafunc.parametrize("device_backend", names)
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh tensors hold NaN, or the largest integer, so that an unwritten element shows."""
+
+    def filling(allocate):
+        def allocate_filled(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if type(tensor) is torch.Tensor and tensor.nbytes <= MOST_POISONED_BYTES:
+                if tensor.is_floating_point():
+                    tensor.data.fill_(torch.nan)
+                elif tensor.dtype in (torch.int32, torch.int64):
+                    tensor.fill_(torch.iinfo(tensor.dtype).max)
+            return tensor
+
+        return allocate_filled
+
+    for name in ("empty", "empty_like", "empty_permuted"):
+        monkeypatch.setattr(torch, name, filling(getattr(torch, name)))
+    monkeypatch.setattr(torch.Tensor, "new_empty", filling(torch.Tensor.new_empty))
+
+
+@pytest.fixture
+def device(device_backend, request):
     """Runs the test on each backend and instruction set, and gives the device for its tensors."""
-    name, _, target = request.param.partition("-")
+    name, _, target = device_backend.partition("-")
+    if "compil" not in request.node.name:  # Dynamo knows torch's functions by their identity
+        request.getfixturevalue("poisoned")
     with ExitStack() as stack:
         stack.enter_context(nk.backend(name))
         if target:
             stack.enter_context(cpu.target(target))
-        yield torch.device("cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
+        on_gpu = name in ("triton", "portable") and torch.cuda.is_available()
+        yield torch.device("cuda" if on_gpu else "cpu")

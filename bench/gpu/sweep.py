@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 import triton.testing
 
-from bench.gpu.workloads import TILES, WORKLOADS, prepare, tiles_used
+from tests.backends.gpu.workloads import TILES, WORKLOADS, prepare, tiles_used
 
 
 def neighbours(tile):

@@ -1,5 +1,7 @@
 import torch
 
+WITHOUT_FLOAT64 = ("mps",)
+
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums of `dtype` are kept and returned in."""
@@ -8,4 +10,4 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def widest(device: torch.device) -> torch.dtype:
     """The most precise dtype that `device` computes in."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ndsgd_kernels.common.results import empty_filters
 
+CUBLAS_WIDTH = 512  # from which a GPU's bfloat16 product outweighs the scaled copy that it needs
+
 
 def scaled_outer(a: Tensor, g: Tensor, weights: Tensor) -> Tensor:
     a, g = _scale_smaller(a, g, weights)
@@ -25,7 +27,8 @@ def scaled_conv(
     dtype = x.dtype
     if not x.numel() or not g.numel():
         return empty_filters(x, g, kernel_size, groups).zero_()
-    if dtype == torch.float16:  # in which the scaled copy could underflow
+    # In float16 the scaled copy could underflow. Without oneDNN, the CPU would sum in bfloat16.
+    if dtype == torch.float16 or (dtype == torch.bfloat16 and x.is_cpu and not _has_onednn_bf16()):
         x, g = x.float(), g.float()
     x, g = _scale_smaller(x, g, weights)
     filters = empty_filters(x, g, kernel_size, groups)
@@ -44,3 +47,7 @@ def _scale_smaller(x: Tensor, g: Tensor, weights: Tensor) -> tuple[Tensor, Tenso
     if x.numel() < g.numel():
         return scale_samples(x, weights), g
     return x, scale_samples(g, weights)
+
+
+def _has_onednn_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

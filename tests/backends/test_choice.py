@@ -1,4 +1,5 @@
 import importlib.util
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -16,15 +17,18 @@ GPU = torch.device("cuda", 0)
 def machine(monkeypatch):
     """An H100 without the CUDA extension, for a test to alter."""
     pytest.importorskip("triton")
-    importlib.import_module("ndsgd_kernels.backends.triton.knn")  # while the mode is the real one
+    for module in ("knn", "add_noise", "probe"):  # while the mode is the real one
+        importlib.import_module(f"ndsgd_kernels.backends.triton.{module}")
+    monkeypatch.setattr(backends.triton.probe, "probe", lambda device: None)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setenv("CC", "cc")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(backends.cuda, "obstacle", lambda device: "no extension")
-    backends._kernels.cache_clear()
-    backends._warn_once.cache_clear()
+    caches = backends._kernels, backends._warn_once, backends.triton._failure_to_start
+    for cache in caches:
+        cache.cache_clear()
     yield monkeypatch
-    backends._kernels.cache_clear()
+    for cache in caches:
+        cache.cache_clear()
 
 
 def test_the_cuda_extension_serves_noise_and_triton_the_rest(machine):
@@ -36,20 +40,31 @@ def test_the_cuda_extension_serves_noise_and_triton_the_rest(machine):
         assert backends.kernels("knn", GPU).__name__ == "ndsgd_kernels.backends.triton.knn"
 
 
-def test_an_old_gpu_falls_back_with_one_warning(machine):
-    machine.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    with pytest.warns(UserWarning, match="compute capability 8.0"):
+@pytest.mark.parametrize(
+    ("capability", "hip"), [((7, 5), None), ((7, 0), None), ((9, 4), "7.0")], ids=str
+)
+def test_a_t4_a_v100_and_rocm_fall_back_with_one_warning(machine, capability, hip):
+    machine.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    machine.setattr(torch.version, "hip", hip)
+    with pytest.warns(UserWarning, match="NVIDIA GPU of compute capability 8.0"):
         assert backends.kernels("knn", GPU).__name__ == "ndsgd_kernels.reference.knn"
     with warnings.catch_warnings(action="error"):
-        backends.kernels("add_noise", GPU)
+        assert ".portable." in backends.kernels("outer_squared_norms", GPU).__name__
 
 
-def test_triton_without_a_c_compiler_is_ruled_out(machine):
-    machine.delenv("CC")
-    machine.setenv("PATH", "")
-    name, (obstacle,) = backends.choose("lid", GPU)
-    assert name == "reference"
-    assert "C compiler" in obstacle
+def test_other_accelerators_get_the_portable_backend():
+    assert backends.choose("conv_squared_norms", torch.device("mps")) == ("portable", [])
+
+
+def test_a_triton_that_cannot_start_is_ruled_out_with_its_error(machine):
+    def probe(device):
+        raise subprocess.CalledProcessError(1, "gcc")
+
+    machine.setattr(backends.triton.probe, "probe", probe)
+    name, (obstacle,) = backends.choose("weighted_sum", GPU)
+    assert name == "portable"
+    assert "Python.h" in obstacle
+    assert "'gcc' returned non-zero" in obstacle
 
 
 @pytest.mark.parametrize("name", ["triton", "cuda"])

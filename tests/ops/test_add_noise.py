@@ -9,6 +9,8 @@ from ndsgd_kernels.ops.add_noise import add_noise
 from ndsgd_kernels.reference.add_noise import gaussian, philox
 from tests.ops.samples import assert_rounded, each_dtype, each_layout, randn
 
+pytestmark = pytest.mark.clipping_op
+
 INT64 = st.integers(-(2**63), 2**63 - 1)
 
 

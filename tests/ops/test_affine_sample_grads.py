@@ -7,6 +7,8 @@ from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.ops.affine_sample_grads import affine_sample_grads
 from tests.ops.samples import assert_rounded, dtypes, each_dtype, layouts, randn
 
+pytestmark = pytest.mark.clipping_op
+
 # The axes of [B, T, C] that a statistic varies along.
 STATISTICS = {"layer": "BT", "group": "BC", "batch": "C", "full": "BTC", "none": None}
 

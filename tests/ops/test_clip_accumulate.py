@@ -21,6 +21,8 @@ from tests.ops.samples import (
     squares_of,
 )
 
+pytestmark = pytest.mark.clipping_op
+
 
 def clipped_sums(grads, bound):
     weights = 1 / (squares_of(*grads).sqrt() / bound).clamp(min=1)

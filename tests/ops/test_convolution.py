@@ -23,6 +23,8 @@ from tests.ops.samples import (
     squares_of,
 )
 
+pytestmark = pytest.mark.clipping_op
+
 
 @dataclass
 class Layer:

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +13,8 @@ from tests.ops.samples import (
     randn,
     squares_of,
 )
+
+pytestmark = pytest.mark.clipping_op
 
 
 def check(g, vocabulary, padding_idx):

@@ -18,6 +18,8 @@ from tests.ops.samples import (
     squares_of,
 )
 
+pytestmark = pytest.mark.clipping_op
+
 # T, m, n: row norms, the Gram form, and the streamed product.
 FORMS = pytest.mark.parametrize(
     "sizes", [(1, 70, 33), (3, 90, 101), (18, 150, 141), (140, 7, 35)], ids=str

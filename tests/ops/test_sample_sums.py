@@ -18,6 +18,8 @@ from tests.ops.samples import (
     squares_of,
 )
 
+pytestmark = pytest.mark.clipping_op
+
 
 def check(grads):
     assert_squares(sample_squared_norms(grads), squares_of(*grads))

@@ -7,8 +7,6 @@ from types import ModuleType
 
 import torch
 
-OPS = ("add_noise",)
-
 
 @functools.cache
 def native() -> ModuleType:
@@ -17,6 +15,8 @@ def native() -> ModuleType:
 
 def obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on a CUDA `device`, if they cannot."""
+    if torch.version.hip:
+        return "the CUDA extension needs an NVIDIA GPU"
     if importlib.util.find_spec(f"{__name__}._native") is None:
         return "the CUDA extension was not built; put nvcc 12.1 or later on the PATH and reinstall"
     try:

@@ -1,8 +1,8 @@
 """Triton kernels and their launchers. Importing a module here imports Triton."""
 
+import functools
 import importlib.util
 import os
-import shutil
 
 import torch
 
@@ -18,6 +18,16 @@ def obstacle(device: torch.device) -> str | None:
         return "it takes CUDA tensors, or CPU tensors when TRITON_INTERPRET=1"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler at run time; install gcc or clang"
+    return _failure_to_start(device)
+
+
+@functools.cache
+def _failure_to_start(device: torch.device) -> str | None:
+    try:
+        importlib.import_module(f"{__name__}.probe").probe(device)
+    except Exception as error:  # Triton passes on whatever its compilers and the driver raise
+        return (
+            f"Triton cannot start. At run time it needs a C compiler, Python.h (python3-dev) and a "
+            f"driver that knows the GPU. It raised {type(error).__name__}: {error}"
+        )
     return None

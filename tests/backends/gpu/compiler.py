@@ -16,8 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.gpu import workloads
-from bench.gpu.workloads import TILES, WORKLOADS, prepare, tiles_used
+from tests.backends.gpu import workloads
+from tests.backends.gpu.workloads import TILES, WORKLOADS, prepare, tiles_used
 
 OTHER_BATCHES = (1, 3, 48)
 
@@ -76,7 +76,7 @@ def compile_smallest():
             workloads.linear(1, 2, 1, 1, dtype),
             workloads.outer(1, 1, 1, 1, dtype),
             workloads.conv("sample_grads", 1, 1, 1, 1, dtype),
-            workloads.conv("squares", 1, 99, 99, 1, dtype),
+            workloads.conv("squared_norms", 1, 99, 99, 1, dtype),
             workloads.layer_norm(1, 1, 1, dtype),
             workloads.embedding(1, 1, 1, dtype),
             workloads.search("knn", 1, 1, 1, dtype, references=1),

@@ -7,7 +7,7 @@ import ndsgd_kernels as nk
 
 
 @pytest.fixture
-def gpu():
+def gpu(poisoned):
     """The Triton backend's device: CUDA, or the CPU with every access checked."""
     pytest.importorskip("triton")
     from tests.backends.gpu.interpreter import sanitized

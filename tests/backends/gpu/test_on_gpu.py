@@ -1,10 +1,8 @@
 """What only a GPU can show: races at real sizes, streams, devices, graphs and 64-bit offsets."""
 
-import copy
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import ndsgd_kernels as nk
 from tests.backends.gpu.compare import assert_agree
@@ -12,17 +10,9 @@ from tests.backends.gpu.steps import MODELS, clipped_step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytest.importorskip("triton")
-from bench.gpu.workloads import WORKLOADS, prepare  # noqa: E402
+from tests.backends.gpu.workloads import WORKLOADS, prepare, results  # noqa: E402
 
 REPEATS = 25
-
-
-def results(call, backend="triton"):
-    if call.function != "add_noise":
-        return tree_leaves(call(backend))
-    call = copy.deepcopy(call)
-    call(backend)
-    return call.arguments[0]
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

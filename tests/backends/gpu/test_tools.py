@@ -5,12 +5,10 @@ import sys
 import pytest
 import torch
 
-from bench.gpu.check import GRACE, Stage, check, stages
+from tests.backends.gpu.check import GRACE, Stage, check, stages
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
-
-from bench.gpu import sweep, workloads  # noqa: E402
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the interpreter")
 
@@ -36,24 +34,6 @@ def test_the_check_goes_on_past_failures_and_reports_them_all(tmp_path):
 
 def test_the_check_ends_within_eight_minutes():
     assert max(stage.deadline for stage in stages()) + GRACE < 8 * 60
-
-
-def test_the_sweep_ranks_neighbours_and_restores_the_tile(gpu):
-    call, tile = workloads.linear(2, 1, 30, 40, torch.float32), workloads.TILES["row_products"]
-    call.arguments = [tensor.to(gpu) for tensor in call.arguments]
-    usual = dict(tile)
-
-    def measure(call):
-        call()
-        if tile["num_warps"] > usual["num_warps"]:
-            raise triton.OutOfResources(2, 1, "threads")
-        return 1 / tile["ROWS"]
-
-    assert workloads.tiles_used(call) == {"row_products"}
-    speeds, failures = sweep.sweep("row_products", [call], measure)
-    assert speeds[0] == (pytest.approx(2), {"ROWS": 2 * usual["ROWS"]})
-    assert failures == [({"num_warps": 2 * usual["num_warps"]}, "OutOfResources")]
-    assert tile == usual
 
 
 @triton.jit

@@ -4,11 +4,13 @@ The compile check runs them on meta tensors. On a GPU, the tile sweep times them
 repeat them and compare them with the reference.
 """
 
+import copy
 import importlib
 from functools import partial
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ndsgd_kernels.backends import PACKAGES
 from ndsgd_kernels.backends.triton.tiles import TILES
@@ -108,7 +110,7 @@ WORKLOADS = {
     "outer-f16": (outer, 64, 197, 768, 3072, F16),
     "outer-f32": (outer, 32, 128, 256, 1024, F32),
     "outer-f64": (outer, 128, 1, 784, 1024, F64),
-    "conv-gram": (partial(conv, "squares"), 64, 512, 512, 7, BF16),
+    "conv-gram": (partial(conv, "squared_norms"), 64, 512, 512, 7, BF16),
     "conv-grads-bf16": (partial(conv, "sample_grads"), 64, 128, 128, 28, BF16),
     "conv-grads-f32": (partial(conv, "sample_grads"), 64, 64, 64, 32, F32),
     "conv-pointwise": (partial(conv, "sample_grads", kernel=1), 64, 64, 256, 56, BF16),
@@ -116,7 +118,7 @@ WORKLOADS = {
     "conv-odd": (partial(conv, "sample_grads"), 64, 75, 75, 15, F32),
     "conv-stem": (partial(conv, "sample_grads", kernel=7, stride=2), 64, 3, 64, 224, BF16),
     "conv-depthwise": (partial(conv, "sample_grads", groups=192), 64, 192, 192, 28, BF16),
-    "conv-3d": (partial(conv, "squares", axes=3), 8, 32, 32, 16, F32),
+    "conv-3d": (partial(conv, "squared_norms", axes=3), 8, 32, 32, 16, F32),
     "layer-norm": (layer_norm, 64, 197, 768, BF16),
     "group-norm": (group_norm, 64, 3136, 64, F32),
     "embedding-bf16": (embedding, 8, 1024, 768, BF16),
@@ -133,8 +135,21 @@ WORKLOADS = {
 def prepare(name, device, batch=None):
     """The named call, ready to run on `device`."""
     build, usual_batch, *arguments = WORKLOADS[name]
+    return prepare_call(build, device, batch or usual_batch, *arguments)
+
+
+def prepare_call(build, device, *arguments):
     with torch.device(device):
-        return build(batch or usual_batch, *arguments)
+        return build(*arguments)
+
+
+def results(call, backend="triton"):
+    """The tensors that `call` returns, or copies of those that it writes."""
+    if call.function != "add_noise":
+        return tree_leaves(call(backend))
+    call = copy.deepcopy(call)
+    call(backend)
+    return call.arguments[0]
 
 
 def tiles_used(call):
