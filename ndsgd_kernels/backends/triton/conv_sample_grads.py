@@ -14,6 +14,6 @@ def conv_sample_grads(
     dilation: list[int],
     groups: int,
 ) -> tuple[Tensor, Tensor]:
-    layer, window = convolution(x, g, kernel_size, stride, padding, dilation, groups)
+    layers = convolution(x, g, kernel_size, stride, padding, dilation, groups)
     grads = empty_grads(x, g, kernel_size, groups)
-    return grads, layer_grads(layer, window, grads)
+    return grads, layer_grads(layers, grads)

@@ -13,4 +13,4 @@ def conv_squared_norms(
     dilation: list[int],
     groups: int,
 ) -> Tensor:
-    return layer_squares(*convolution(x, g, kernel_size, stride, padding, dilation, groups))
+    return layer_squares(convolution(x, g, kernel_size, stride, padding, dilation, groups))

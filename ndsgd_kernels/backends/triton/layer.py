@@ -4,14 +4,17 @@ A linear layer is a convolution without a window. The kernels read patches strai
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ndsgd_kernels.backends.triton.copies import channels_last
+from ndsgd_kernels.backends.triton.copies import aligned, channels_last, is_aligned
 from ndsgd_kernels.backends.triton.launch import sample_stride
+from ndsgd_kernels.backends.triton.table import MOST_ROWS, Table, as_pointer, find_row
 
 MAX_EXTENT = 1 << 30  # a sample's positions and a weight's axes are counted in 32 bits
 # Groups with at most this many channel pairs would leave a tensor-core tile nearly empty.
@@ -40,8 +43,35 @@ class Layer(NamedTuple):
     sizes: tuple[int, ...]  # of x and of g along each axis of the window, in turn
 
 
+class Layers(NamedTuple):
+    """Like layers that share their launches. The table has the addresses of each one's x and g."""
+
+    first: Layer
+    window: Window = ()
+    number: int = 1
+    table: Table | None = None
+
+    @property
+    def samples(self) -> int:
+        return self.number * self.first.x.shape[0]
+
+
 def linear(a: Tensor, g: Tensor) -> Layer:
-    return _layer(channels_last(a), channels_last(g), 1, 1, ())
+    """Odd widths are padded with zeros if the kernels will read them more than once."""
+    prepared = channels_last if a.shape[1] == 1 else aligned
+    return _layer(prepared(a), prepared(g), 1, 1, ())
+
+
+def like_layers(inputs: list[Tensor], grads: list[Tensor]) -> Iterator[list[int]]:
+    """The places of the linear layers that one launch can take. Those to be copied go alone."""
+    alike = defaultdict(list)
+    for place, (a, g) in enumerate(zip(inputs, grads, strict=True)):
+        misplaced = (a.data_ptr() | g.data_ptr()) % 16
+        alike[a.shape, g.shape, a.stride(), g.stride(), a.dtype, misplaced].append(place)
+    for places in alike.values():
+        step = MOST_ROWS if is_aligned(inputs[places[0]]) and is_aligned(grads[places[0]]) else 1
+        for start in range(0, len(places), step):
+            yield places[start : start + step]
 
 
 def convolution(
@@ -52,7 +82,7 @@ def convolution(
     padding: list[int],
     dilation: list[int],
     groups: int,
-) -> tuple[Layer, Window]:
+) -> Layers:
     """A channels-first tensor is copied unless its positions can be loaded as aligned vectors."""
     window = tuple(zip(kernel_size, stride, padding, dilation, strict=True))[::-1]
     sizes = tuple(size[axis] for axis in range(x.ndim - 1, 1, -1) for size in (x.shape, g.shape))
@@ -60,14 +90,14 @@ def convolution(
         window, sizes = (), ()
     inputs, outputs = x.shape[1] // groups, g.shape[1] // groups
     x, g = x.flatten(2).mT, g.flatten(2).mT
-    # Widths in between need `vectorised`, which suits channels-last tensors only.
-    aligned = g.shape[1] % 16 == 0 and math.gcd(inputs, outputs, 16) in (1, 16)
-    in_place = aligned and not is_depthwise(groups, inputs, outputs)
+    # Widths in between need a `vector_width`, which suits channels-last tensors only.
+    whole_vectors = g.shape[1] % 16 == 0 and math.gcd(inputs, outputs, 16) in (1, 16)
+    in_place = whole_vectors and not is_depthwise(groups, inputs, outputs)
     if not (in_place and x.stride(1) == 1 and not window):
         x = channels_last(x)
     if not (in_place and g.stride(1) == 1):
         g = channels_last(g)
-    return _layer(x, g, groups, math.prod(kernel_size), sizes), window
+    return Layers(_layer(x, g, groups, math.prod(kernel_size), sizes), window)
 
 
 def is_depthwise(groups: int, inputs: int, outputs: int) -> bool:
@@ -95,11 +125,19 @@ def vector_width(layer: Layer) -> int:
 
 
 @triton.jit
-def vectorised(layer, VECTOR: tl.constexpr):
-    """The same layer, seen to divide by its `vector_width`. Triton notices only multiples of 16."""
-    return Layer(
-        layer.x,
-        layer.g,
+def locate(layer, table, unit, VECTOR: tl.constexpr):
+    """Of the like layers in `table`, the one that a unit of work is in, and its place there.
+
+    The layer is seen to divide by its `vector_width`, as Triton notices only multiples of 16.
+    """
+    x, g = layer.x, layer.g
+    if table is not None:
+        unit, x_address, g_address = find_row(table, unit)
+        x = as_pointer(x_address, x.dtype.element_ty, True)
+        g = as_pointer(g_address, g.dtype.element_ty, True)
+    return unit.to(tl.int64), Layer(
+        x,
+        g,
         layer.x_sample_stride // VECTOR * VECTOR,
         layer.x_position_stride // VECTOR * VECTOR,
         layer.x_channel_stride,

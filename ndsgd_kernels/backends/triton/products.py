@@ -1,5 +1,7 @@
 """Each sample's weight gradient XᵀG, a tile at a time: stored, or only squared and summed."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -7,26 +9,41 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ndsgd_kernels.backends.triton import tuning
 from ndsgd_kernels.backends.triton.gram import FIELDS, gram_cost, gram_tiles, gram_verdict
-from ndsgd_kernels.backends.triton.launch import cdiv, launch, round_up, splits_to_fill
+from ndsgd_kernels.backends.triton.launch import (
+    cdiv,
+    launch,
+    power_of_two,
+    round_up,
+    splits_to_fill,
+)
 from ndsgd_kernels.backends.triton.layer import (
     Layer,
-    Window,
+    Layers,
     is_depthwise,
     load_gradients,
     load_patches,
+    locate,
     vector_width,
-    vectorised,
 )
 from ndsgd_kernels.backends.triton.numerics import accumulator, dot, tile_squares, widen
 from ndsgd_kernels.backends.triton.sample_squared_norms import sample_squared_norms
-from ndsgd_kernels.backends.triton.tiles import TILES, Tile, fitted, for_dtype
+from ndsgd_kernels.backends.triton.tiles import (
+    TILES,
+    Tile,
+    fitted,
+    for_dtype,
+    tile_cost,
+    with_small,
+)
 from ndsgd_kernels.common import precision
 
 # Positions are split as if for this batch, so that neither the kernel nor a sample's result
 # depends on the real one.
 NOMINAL_BATCH = 32
 LEAST_SPAN = 1024  # positions
+RIVAL_COST = 2  # times the cheapest tile's estimate, up to which another is worth timing
 
 
 class Plan(NamedTuple):
@@ -35,68 +52,110 @@ class Plan(NamedTuple):
     tiles: int  # for one sample
 
 
-def layer_squares(layer: Layer, window: Window) -> Tensor:
-    """Each sample's squared norm, by the cheaper form. The product redoes unsound Gram results."""
-    plan = _plan(layer)
-    tile = plan.tile
-    cost = plan.tiles * tile["ROWS"] * tile["COLUMNS"] * round_up(layer.positions, tile["DEPTH"])
-    if not plan.depthwise and gram_cost(layer) < cost:
-        # Most of these programs end at once, so there are few of them.
-        lanes = splits_to_fill(layer.x.device, layer.x.shape[0], plan.tiles, per_processor=2)
-        return _squares(layer, window, plan, lanes, None, gram_tiles(layer, window))
-    if (splits := _splits(layer, plan)) > 1:
-        return sample_squared_norms([_split_grads(layer, window, plan, splits).sum(1)])
-    return _squares(layer, window, plan, plan.tiles, None, None)
+def layer_squares(layers: Layers) -> Tensor:
+    """Each sample's squared norm over the layers, by the Gram form or by the product."""
+    layer = layers.first
+    costs = _product_costs(layer)
+    if "products.depthwise" not in costs:
+        names = with_small(for_dtype("gram", layer.x.dtype))
+        costs |= {name: gram_cost(layer, name) for name in names}
+    return _fastest(layers, costs, "squares", partial(_squares_by, layers))
 
 
-def layer_grads(layer: Layer, window: Window, grads: Tensor) -> Tensor:
+def layer_grads(layers: Layers, grads: Tensor) -> Tensor:
     """Fill `grads`, stored as [B, inputs, taps, groups·outputs], and return the squared norms."""
-    plan = _plan(layer)
-    if (splits := _splits(layer, plan)) == 1:
-        return _squares(layer, window, plan, plan.tiles, grads, None)
-    parts = _split_grads(layer, window, plan, splits)
-    torch.sum(parts, 1, out=grads.movedim(1, -1).view(parts.shape[0], parts.shape[2]))
-    return sample_squared_norms([grads])
+    costs = _product_costs(layers.first)
+    return _fastest(layers, costs, "grads", partial(_grads_by, layers, grads))
 
 
-def _plan(layer: Layer) -> Plan:
-    rows, columns, groups = layer.taps * layer.inputs, layer.outputs, layer.groups
-    depthwise = is_depthwise(groups, layer.inputs, layer.outputs)
-    if depthwise:
-        tile, columns, groups = TILES["products.depthwise"], groups * columns, 1
+def _fastest(
+    layers: Layers, costs: dict[str, int], job: str, run: Callable[[str], Tensor]
+) -> Tensor:
+    layer, names = layers.first, sorted(costs, key=costs.__getitem__)
+    least = costs[names[0]]
+    if least * layers.number < tuning.LEAST_WORK:
+        return run(names[0])
+    rivals = [name for name in names if costs[name] <= RIVAL_COST * least]
+    sizes = power_of_two(layer.positions), layer.groups, layer.inputs, layer.outputs
+    problem = job, layer.x.dtype, layers.window, *sizes
+    return run(tuning.choose(rivals, problem, layer.x.device, run))
+
+
+def _product_costs(layer: Layer) -> dict[str, int]:
+    """For one sample, by each tile that suits the layer."""
+    if is_depthwise(layer.groups, layer.inputs, layer.outputs):
+        names = ["products.depthwise"]
+    elif layer.taps > 1 and (layer.inputs % 4 or layer.outputs % 4) and layer.x.itemsize < 8:
+        names = ["products.unaligned"]  # each element has an address of its own to hold
     else:
-        name = for_dtype("products", layer.x.dtype)
-        if layer.taps > 1 and (layer.inputs % 4 or layer.outputs % 4) and layer.x.itemsize < 8:
-            name = "products.unaligned"  # each element has an address of its own to hold
+        names = with_small(for_dtype("products", layer.x.dtype))
+    costs = {}
+    for name in names:
+        tile, _, tiles = _plan(layer, name)
+        depth = round_up(layer.positions, tile["DEPTH"])
+        costs[name] = tiles * tile_cost(tile["ROWS"], tile["COLUMNS"]) * depth
+    return costs
+
+
+def _plan(layer: Layer, name: str) -> Plan:
+    rows, columns, groups = layer.taps * layer.inputs, layer.outputs, layer.groups
+    depthwise = name == "products.depthwise"
+    if depthwise:
+        tile, columns, groups = TILES[name], groups * columns, 1
+    else:
         tile = fitted(name, ROWS=rows, COLUMNS=columns)
     return Plan(tile, depthwise, groups * cdiv(rows, tile["ROWS"]) * cdiv(columns, tile["COLUMNS"]))
 
 
-def _splits(layer: Layer, plan: Plan) -> int:
-    most = layer.positions // LEAST_SPAN
-    return splits_to_fill(layer.x.device, NOMINAL_BATCH * plan.tiles, most)
+def _squares_by(layers: Layers, name: str) -> Tensor:
+    layer = layers.first
+    if name.startswith("gram"):
+        # The product redoes the unsound samples. Most of its programs end at once, so they are few.
+        plan = _plan(layer, next(iter(_product_costs(layer))))
+        lanes = splits_to_fill(layer.x.device, len(layer.x), plan.tiles, per_processor=2)
+        return _squares(layers, plan, lanes, None, gram_tiles(layers, name))
+    plan = _plan(layer, name)
+    if (splits := _splits(layers, plan)) == 1:
+        return _squares(layers, plan, plan.tiles, None, None)
+    grads = _split_grads(layers, plan, splits).sum(1)
+    return sample_squared_norms(list(grads.unflatten(0, (layers.number, len(layer.x)))))
+
+
+def _grads_by(layers: Layers, grads: Tensor, name: str) -> Tensor:
+    plan = _plan(layers.first, name)
+    if (splits := _splits(layers, plan)) == 1:
+        return _squares(layers, plan, plan.tiles, grads, None)
+    parts = _split_grads(layers, plan, splits)
+    torch.sum(parts, 1, out=grads.movedim(1, -1).view(parts.shape[0], parts.shape[2]))
+    return sample_squared_norms([grads])
+
+
+def _splits(layers: Layers, plan: Plan) -> int:
+    layer, programs = layers.first, NOMINAL_BATCH * layers.number * plan.tiles
+    return splits_to_fill(layer.x.device, programs, layer.positions // LEAST_SPAN)
 
 
 def _squares(
-    layer: Layer, window: Window, plan: Plan, lanes: int, grads: Tensor | None, gram: Tensor | None
+    layers: Layers, plan: Plan, lanes: int, grads: Tensor | None, gram: Tensor | None
 ) -> Tensor:
-    squares = layer.x.new_empty(layer.x.shape[0], lanes, dtype=torch.float64)
-    _launch(layer, window, plan, lanes, 1, grads, squares, gram)
-    return squares.sum(1)
+    x = layers.first.x
+    squares = x.new_empty(layers.number, x.shape[0], lanes, dtype=torch.float64)
+    _launch(layers, plan, lanes, 1, grads, squares, gram)
+    return squares.sum((0, 2))
 
 
-def _split_grads(layer: Layer, window: Window, plan: Plan, splits: int) -> Tensor:
-    """[B, splits, weights]: a small weight's gradients, from each span of the positions."""
+def _split_grads(layers: Layers, plan: Plan, splits: int) -> Tensor:
+    """[samples, splits, weights]: a small weight's gradients, from each span of the positions."""
+    layer = layers.first
     weights = layer.inputs * layer.taps * layer.groups * layer.outputs
     dtype = precision.accumulator(layer.x.dtype)
-    parts = layer.x.new_empty(layer.x.shape[0], splits, weights, dtype=dtype)
-    _launch(layer, window, plan, plan.tiles, splits, parts, None, None)
+    parts = layer.x.new_empty(layers.samples, splits, weights, dtype=dtype)
+    _launch(layers, plan, plan.tiles, splits, parts, None, None)
     return parts
 
 
 def _launch(
-    layer: Layer,
-    window: Window,
+    layers: Layers,
     plan: Plan,
     lanes: int,
     splits: int,
@@ -104,15 +163,18 @@ def _launch(
     squares: Tensor | None,
     gram: Tensor | None,
 ) -> None:
+    layer = layers.first
     span = round_up(cdiv(layer.positions, splits), plan.tile["DEPTH"])
     counts = 0 if gram is None else gram.shape[1], plan.tiles, lanes, splits, span
-    arguments = layer, grads, squares, gram, *counts, window, vector_width(layer), plan.depthwise
-    launch(_products, layer.x.shape[0] * splits * lanes, layer.x.device, *arguments, **plan.tile)
+    constants = layers.window, vector_width(layer), plan.depthwise
+    arguments = layer, layers.table, grads, squares, gram, *counts, *constants
+    launch(_products, layers.samples * splits * lanes, layer.x.device, *arguments, **plan.tile)
 
 
 @triton.jit(do_not_specialize=["gram_count", "tiles", "lanes", "splits"])
 def _products(
     layer,
+    table,
     grads,
     squares,
     gram,
@@ -129,13 +191,14 @@ def _products(
     DEPTH: tl.constexpr,
 ):
     """A program takes every `lanes`-th tile of one sample, over one span of its positions."""
-    program, layer = tl.program_id(0), vectorised(layer, VECTOR)
+    program = tl.program_id(0)
     lane, part = program % lanes, program // lanes
-    sample, begin = (part // splits).to(tl.int64), part % splits * span
+    sample, layer = locate(layer, table, part // splits, VECTOR)
+    begin = part % splits * span
     end = tl.minimum(begin + span, layer.positions)
     total = tl.zeros((), tl.float64)
     if gram is not None:
-        value, sound = gram_verdict(gram + sample * gram_count * FIELDS, gram_count)
+        value, sound = gram_verdict(gram + part.to(tl.int64) * gram_count * FIELDS, gram_count)
         total = tl.where(sound & (lane == 0), value, 0)
         tiles = tl.where(sound, 0, tiles)
 

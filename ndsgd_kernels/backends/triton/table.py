@@ -5,10 +5,12 @@ A table in device memory would need a copy from the host, which a CUDA graph can
 
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 DTYPES = {
     torch.float32: tl.float32,
@@ -22,11 +24,12 @@ FEW_ROWS, MOST_ROWS = 2, 32
 MARK = tl.constexpr(1 << 62)
 
 Row = tuple[int, ...]
+Table = tuple[Row, ...]
 
 
-def tables(rows: Sequence[Row]) -> Iterator[tuple[int, tuple[Row, ...]]]:
+def tables(rows: Sequence[Row], few: int = FEW_ROWS) -> Iterator[tuple[int, Table]]:
     """(programs, table) for each launch. A row is (its programs, *fields), all in [0, 2⁶¹)."""
-    length = FEW_ROWS if len(rows) <= FEW_ROWS else MOST_ROWS
+    length = few if len(rows) <= few else MOST_ROWS
     mark = MARK.value + 1
     for start in range(0, len(rows), length):
         table, first = [], 0
@@ -35,6 +38,17 @@ def tables(rows: Sequence[Row]) -> Iterator[tuple[int, tuple[Row, ...]]]:
             first += programs
         unreached = (mark + 2 * first, *table[0][1:])
         yield first, (*table, *[unreached] * (length - len(table)))
+
+
+def address_table(units: int, *columns: Sequence[Tensor]) -> Table | None:
+    """For up to MOST_ROWS like tensors in each column, with `units` of work in each row.
+
+    A lone row needs no table: the kernel takes those tensors as they are.
+    """
+    if len(columns[0]) == 1:
+        return None
+    rows = zip(repeat(units), *(map(Tensor.data_ptr, column) for column in columns), strict=False)
+    return next(tables(list(rows), few=0))[1]
 
 
 def float_fields(value: float) -> tuple[int, int]:

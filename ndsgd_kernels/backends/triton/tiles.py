@@ -1,17 +1,17 @@
 """The block sizes, warps and pipeline stages of every kernel. `make gpu-sweep` times alternatives.
 
 One table serves all GPUs: each entry fits the 99 KB of shared memory of sm_86, and compiles without
-spills for sm_80 and sm_90. Nothing may be chosen by the batch size, which would recompile.
+spills for sm_80 to sm_120. Nothing may be chosen by the batch size, which would recompile.
 """
 
 import torch
-import triton
 
 from ndsgd_kernels.backends.triton.launch import power_of_two
 
 Tile = dict[str, int]
 
 SMALLEST_BLOCK = 16  # of a tensor-core product
+LOAD_COST = 32  # of an operand's element in multiplications: an estimate, which timing overrules
 # Without a stated limit, ptxas may spill a few registers to reach the next step of occupancy.
 NO_SPILLS = {"maxnreg": 255}
 
@@ -29,14 +29,17 @@ TILES: dict[str, Tile] = {
     "noise": _tile(4, BLOCKS=8),
     "row_products": _tile(4, ROWS=4, COLUMNS=1024),
     "gram.16": _tile(8, 3, ROWS=128, DEPTH=64),
+    "gram.16.small": _tile(4, 3, ROWS=64, DEPTH=64),
     "gram.32": _tile(4, 3, ROWS=64, DEPTH=16) | NO_SPILLS,
     "gram.64": _tile(4, 2, ROWS=32, DEPTH=16),
     "products.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64) | NO_SPILLS,
+    "products.16.small": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=64) | NO_SPILLS,
     "products.32": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=16) | NO_SPILLS,
     "products.64": _tile(4, 2, ROWS=32, COLUMNS=32, DEPTH=16),
     "products.unaligned": _tile(8, 2, ROWS=64, COLUMNS=64, DEPTH=16) | NO_SPILLS,
     "products.depthwise": _tile(8, ROWS=16, COLUMNS=32, DEPTH=8) | NO_SPILLS,
     "outer.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64),
+    "outer.16.small": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=64),
     "outer.32": _tile(4, 3, ROWS=64, COLUMNS=64, DEPTH=32),
     "outer.64": _tile(4, 2, ROWS=32, COLUMNS=32, DEPTH=16) | NO_SPILLS,
     "copy": _tile(4, ROWS=64, COLUMNS=64),
@@ -52,17 +55,6 @@ TILES: dict[str, Tile] = {
     "select.64": _tile(8, ROWS=4, COLUMNS=32, DEPTH=16) | NO_SPILLS,
     "search_backward": _tile(4, ROWS=16, COLUMNS=64),
 }
-if triton.knobs.runtime.interpret:  # its time goes by the number of programs, not by their size
-    TILES["select.32"] |= {"ROWS": 64, "COLUMNS": 64}
-    TILES["select.64"] |= {"ROWS": 64, "COLUMNS": 64}
-    TILES["filter.narrow"] |= {"ROWS": 128}
-    TILES["squares.wide"] |= {"ROWS": 2, "COLUMNS": 1 << 15}
-    TILES["sum.wide"] |= {"COLUMNS": 1 << 15}
-    TILES["sum.narrow"] |= {"ROWS": 16, "COLUMNS": 2048}
-    TILES["copy"] |= {"ROWS": 512, "COLUMNS": 128}
-    TILES["noise"] |= {"BLOCKS": 64}
-    TILES["search_backward"] |= {"ROWS": 128}
-    TILES["threshold"] |= {"ELEMENTS": 1 << 15}
 
 
 def fitted(name: str, **extents: int) -> Tile:
@@ -80,3 +72,13 @@ def filter_tile(width: int) -> Tile:
 
 def for_dtype(name: str, dtype: torch.dtype) -> str:
     return f"{name}.{8 * dtype.itemsize}"
+
+
+def with_small(name: str) -> list[str]:
+    """The named tile, after its smaller alternative if it has one."""
+    return [each for each in (f"{name}.small", name) if each in TILES]
+
+
+def tile_cost(rows: int, columns: int) -> int:
+    """Of one step in depth, counted in multiplications."""
+    return rows * columns + LOAD_COST * (rows + columns)

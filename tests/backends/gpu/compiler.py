@@ -1,8 +1,8 @@
 """Compiles what the real launchers launch, for a GPU that need not be there.
 
-`python -m tests.backends.gpu.compiler ARCH [WORKLOAD ...]` prints a line of JSON for each kernel,
-and then the tiles that none used. It needs a process of its own, because Triton decides at import
-whether it interprets.
+`python -m tests.backends.gpu.compiler ARCH [WORKLOAD ...]` prints a line of JSON for each kernel.
+Without names it takes every workload and tries other batch sizes. For sm_90 it also launches the
+kernels on the stub driver, unless a real driver is in its way.
 """
 
 import json
@@ -16,10 +16,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.backends.gpu import workloads
-from tests.backends.gpu.workloads import TILES, WORKLOADS, prepare, tiles_used
+from tests.backends.gpu import stub_driver, workloads
+from tests.backends.gpu.workloads import WORKLOADS, prepare, tiles_used
 
 OTHER_BATCHES = (1, 3, 48)
+MULTIPLIERS = ("tcgen05.mma", "wgmma.mma_async", "mma.sync")  # the newest first
 
 
 class AbsentGpu:
@@ -61,7 +62,7 @@ def resources(kernel):
         "shared": kernel.metadata.shared,
         "registers": registers,
         "spilled": stack,
-        "mma": "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None,
+        "mma": next((name for name in MULTIPLIERS if name in ptx), None),
         "vector_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx)),
     }
 
@@ -88,13 +89,15 @@ def compile_smallest():
 
 
 def main(arch, *names):
-    compiled = compile_instead_of_launching(int(arch))
-    unused = set(TILES)
+    if arch == "90" and not stub_driver.has_real_driver():
+        compiled = stub_driver.check_launches(stub_driver.install())
+    else:
+        compiled = compile_instead_of_launching(int(arch))
     for name in names or WORKLOADS:
         compiled.clear()
-        unused -= tiles_used(prepare(name, "meta"))
+        tiles = sorted(tiles_used(prepare(name, "meta")))
         kernels = {kernel.hash: kernel for kernel in compiled}
-        if name != "noise":  # which has no batch
+        if not names and name != "noise":  # which has no batch
             # A search has two paths, and a small set of points takes the other one.
             least = WORKLOADS[name][1] if name.startswith(("knn", "lid")) else 0
             for batch in OTHER_BATCHES:
@@ -102,10 +105,9 @@ def main(arch, *names):
         recompiled = {kernel.name for kernel in compiled if kernel.hash not in kernels}
         for kernel in kernels.values():
             row = {"workload": name, **resources(kernel), "recompiled": kernel.name in recompiled}
-            print(json.dumps(row), flush=True)
-    if not names and arch == "90":
+            print(json.dumps(row | {"tiles": tiles}), flush=True)
+    if not names:
         compile_smallest()
-    print(json.dumps(sorted(unused)))
 
 
 if __name__ == "__main__":

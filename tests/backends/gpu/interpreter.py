@@ -1,5 +1,6 @@
 """Makes Triton's interpreter quicker, and closer to a GPU: it rounds to TF32 and sees races."""
 
+import copy
 import dataclasses
 import warnings
 from collections import defaultdict
@@ -10,7 +11,24 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
+from ndsgd_kernels.backends.triton.tiles import TILES
+
 Builder = interpreter.InterpreterBuilder
+SHIPPED_TILES = copy.deepcopy(TILES)
+# The interpreter's time goes by the number of programs, not by their size, so most tests run with
+# these larger blocks. test_tiles.py runs the shipped ones.
+QUICK_BLOCKS = {
+    "select.32": {"ROWS": 64, "COLUMNS": 64},
+    "select.64": {"ROWS": 64, "COLUMNS": 64},
+    "filter.narrow": {"ROWS": 128},
+    "squares.wide": {"ROWS": 2, "COLUMNS": 1 << 15},
+    "sum.wide": {"COLUMNS": 1 << 15},
+    "sum.narrow": {"ROWS": 16, "COLUMNS": 2048},
+    "copy": {"ROWS": 512, "COLUMNS": 128},
+    "noise": {"BLOCKS": 64},
+    "search_backward": {"ROWS": 128},
+    "threshold": {"ELEMENTS": 1 << 15},
+}
 
 
 def tf32(values):
@@ -19,6 +37,8 @@ def tf32(values):
 
 
 def install():
+    for name, blocks in QUICK_BLOCKS.items():
+        TILES[name] |= blocks
     builder = interpreter.interpreter_builder
     # The overflow checks are computed for every integer operation and then thrown away.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -60,7 +60,7 @@ def test_noise_in_every_layout_and_at_any_offset(gpu, dtype):
 def test_both_forms_of_outer_squared_norms(gpu, dtype, positions, m, n, form, monkeypatch):
     from ndsgd_kernels.backends.triton import products
 
-    monkeypatch.setattr(products, "gram_cost", lambda layer: -1 if form == "gram" else 1 << 60)
+    monkeypatch.setattr(products, "gram_cost", lambda *_: -1 if form == "gram" else 1 << 60)
     if dtype == torch.float64:
         positions, m, n = positions // 2, m // 3, n // 3
     a, g = (torch.randn(2, positions, width, dtype=dtype) for width in (m, n))

@@ -1,6 +1,6 @@
 """Calls of the Triton launchers at the sizes of real models. Between them they use every tile.
 
-The compile check runs them on meta tensors. On a GPU, the tile sweep times them, and the tests
+The compile check launches them on meta tensors. On a GPU, the tile sweep times them, and the tests
 repeat them and compare them with the reference.
 """
 
@@ -11,11 +11,17 @@ from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
+from triton.runtime import KernelInterface
 
+import ndsgd_kernels as nk
 from ndsgd_kernels.backends import PACKAGES
 from ndsgd_kernels.backends.triton.tiles import TILES
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+MODULES = {
+    "grouped_squared_norms": "outer_squared_norms",
+    "grouped_weight_grads": "weighted_weight_grad",
+}
 
 
 class Call:
@@ -23,8 +29,12 @@ class Call:
         self.function, self.arguments = function, arguments
 
     def __call__(self, backend="triton"):
-        module = f"{PACKAGES[backend]}.{self.function.removesuffix('_backward')}"
-        return getattr(importlib.import_module(module), self.function)(*self.arguments)
+        op = MODULES.get(self.function, self.function.removesuffix("_backward"))
+        module = importlib.import_module(f"{PACKAGES[backend]}.{op}")
+        if not hasattr(module, self.function):  # the op loops over the layers
+            with nk.backend(backend):
+                return getattr(torch.ops.ndsgd, self.function)(*self.arguments)
+        return getattr(module, self.function)(*self.arguments)
 
 
 def clip(batch, widths, dtype):
@@ -48,6 +58,12 @@ def noise(widths, dtype):
 def linear(batch, positions, m, n, dtype):
     a, g = (torch.randn(batch, positions, width, dtype=dtype) for width in (m, n))
     return Call("outer_squared_norms", a, g)
+
+
+def like_layers(function, batch, layers, positions, m, n, dtype):
+    a, g = (list(torch.randn(layers, batch, positions, width, dtype=dtype)) for width in (m, n))
+    weights = [torch.rand(batch)] if function == "grouped_weight_grads" else []
+    return Call(function, a, g, *weights)
 
 
 def outer(batch, positions, m, n, dtype):
@@ -100,13 +116,15 @@ WORKLOADS = {
     "list-sums": (sums, 64, [768] * 40),
     "noise": (lambda count, dtype: noise([768 * 3072] * count, dtype), 24, F32),
     "linear-rows": (linear, 128, 1, 784, 1024, F32),
-    "linear-gram-bf16": (linear, 64, 197, 768, 3072, BF16),
+    "linear-rows-grouped": (partial(like_layers, "grouped_squared_norms"), 128, 6, 1, 512, 512, BF16),
+    "linear-gram-bf16": (partial(like_layers, "grouped_squared_norms"), 16, 12, 197, 768, 3072, BF16),
     "linear-gram-f32": (linear, 32, 128, 256, 1024, F32),
     "linear-gram-f64": (linear, 32, 64, 256, 256, F64),
-    "linear-gram-odd": (linear, 8, 1024, 768, 50257, BF16),
+    "linear-gram-odd": (linear, 8, 256, 768, 50257, BF16),
     "linear-product-f16": (linear, 8, 1024, 768, 768, F16),
     "linear-lora": (linear, 8, 2048, 768, 16, BF16),
-    "outer-bf16": (outer, 64, 197, 768, 3072, BF16),
+    "outer-bf16": (partial(like_layers, "grouped_weight_grads"), 16, 12, 197, 768, 3072, BF16),
+    "outer-lora": (outer, 8, 2048, 768, 16, BF16),
     "outer-f16": (outer, 64, 197, 768, 3072, F16),
     "outer-f32": (outer, 32, 128, 256, 1024, F32),
     "outer-f64": (outer, 128, 1, 784, 1024, F64),
@@ -153,21 +171,17 @@ def results(call, backend="triton"):
 
 
 def tiles_used(call):
-    """Run `call` and return the names of the tiles that it looks up."""
-    used = set()
+    """Run `call` and return the names of the tiles that it launches with."""
+    used, launcher = set(), KernelInterface.__getitem__
 
-    class Spy(dict):
-        def __getitem__(self, key):
-            used.add(self.name)
-            return super().__getitem__(key)
+    def noting(kernel, grid):
+        def launch(*args, tile_name, **kwargs):
+            used.add(tile_name)
+            return launcher(kernel, grid)(*args, **kwargs)
 
-        def copy(self):
-            used.add(self.name)
-            return super().copy()
+        return launch
 
-    spies = {name: Spy(tile) for name, tile in TILES.items()}
-    for name, spy in spies.items():
-        spy.name = name
-    with mock.patch.dict(TILES, spies):
+    named = {name: tile | {"tile_name": name} for name, tile in TILES.items()}
+    with mock.patch.dict(TILES, named), mock.patch.object(KernelInterface, "__getitem__", noting):
         call()
     return used
