@@ -71,7 +71,7 @@ def judge_classes(
     own_fold = fold.expand(1, *is_given.shape)
 
     beliefs = (is_given & visible).float()
-    weights = torch.tensor([0.5] * (4 + len(fixed)))
+    weights = torch.ones(4 + len(fixed))
     for number in range(ROUNDS):
         evidence = _evidence(graph, candidates, beliefs)
         unbiased = torch.stack([kind.gather(0, own_fold)[0] for kind in evidence] + fixed)
@@ -128,8 +128,7 @@ def _folds(graph: Graph, labels: Tensor) -> Tensor:
 
 def _evidence(graph: Graph, candidates: AllClasses, beliefs: Tensor) -> list[Tensor]:
     """Four kinds of support [F, M, N] for each candidate, the linear one first. Zero is neutral."""
-    totals = candidates.totals(beliefs)
-    linear = _linear_scores(graph, candidates, beliefs, totals)
+    linear = _linear_scores(graph, candidates, beliefs)
     # Far from all the classes every score is small, and their ratios say more.
     relative = linear * (linear.square().mean(1, keepdim=True) + TINY).rsqrt_()
     votes = [candidates.votes(beliefs, weights) for weights in graph.weights]
@@ -138,10 +137,11 @@ def _evidence(graph: Graph, candidates: AllClasses, beliefs: Tensor) -> list[Ten
     return [linear, relative, *votes]
 
 
-def _linear_scores(graph: Graph, candidates: AllClasses, beliefs: Tensor, totals: Tensor) -> Tensor:
+def _linear_scores(graph: Graph, candidates: AllClasses, beliefs: Tensor) -> Tensor:
     """Each whitened row's reach [F, M, N] along the sum of a class's other whitened rows."""
     mean, matrix, own = graph.whitening
-    sums = (candidates.class_sums(beliefs, graph.points) - totals[..., None] * mean) @ matrix
+    sums = candidates.class_sums(beliefs, graph.points)
+    sums = (sums - candidates.totals(beliefs)[..., None] * mean) @ matrix
     directions = sums @ matrix.T
     products = candidates.products(directions, graph.points)
     products -= candidates.lookup(directions @ mean)

@@ -71,7 +71,8 @@ class LabelFitter:
     def _model(self, evidence: Tensor, linear: Tensor, weights: Tensor) -> LabelModel:
         scores = torch.tensordot(weights, evidence, 1)
         log_sizes = self.candidates.log_sizes
-        sharpness = _sharpness((scores + log_sizes)[:, self.fitted], linear[:, self.fitted])
+        parts = (scores + log_sizes, linear, self.candidates.classes)
+        sharpness = _sharpness(*(part[:, self.fitted] for part in parts))
         prior = (sharpness * scores + log_sizes).softmax(0)
 
         # The noise is measured where the class is not in doubt. Elsewhere a disagreement may as
@@ -133,7 +134,7 @@ def _shrunk(counts: Tensor, groups: Tensor, usual: Tensor) -> Tensor:
     return (counts + strength * usual) / (torch.bincount(groups, counts)[groups] + strength)
 
 
-def _sharpness(scores: Tensor, linear: Tensor) -> float:
+def _sharpness(scores: Tensor, linear: Tensor, classes: Tensor) -> float:
     """How much surer the prior may be than the labels show, given the gap between the classes.
 
     People mislabel the rows near a boundary most, and the likelihood takes that for overlapping
@@ -141,9 +142,12 @@ def _sharpness(scores: Tensor, linear: Tensor) -> float:
     normal with mean μ and deviation σ, the true log-odds average 2μ²/σ², the separation.
     """
     best, places = scores.topk(2, dim=0)
-    first, second = linear.gather(0, places)
-    margins = first - second
-    separation = 2 * margins.mean().square() / (margins.var(correction=0) + TINY)
+    rivals, support = classes.gather(0, places), linear.gather(0, places)
+    # A rare class has larger scores than a common one, so each is measured in its own.
+    typical, length = support[0].mean().abs() + TINY, int(rivals.max()) + 1
+    levels = (rivals[0].bincount(support[0], length) + typical) / (rivals[0].bincount(None, length) + 1)
+    first, second = support / levels.clamp(min=typical / 10)[rivals]
+    separation = 2 * (first - second).mean().square() / ((first - second).var(correction=0) + TINY)
     vouched = (2 * (separation - NO_GAP)).clamp(max=WIDEST_MARGIN)
     return max(1.0, float(vouched / (best[0] - best[1]).mean().clamp(min=1)))
 
@@ -159,8 +163,9 @@ def _most_likely(evidence: Tensor, log_sizes: Tensor, emission: Tensor, weights:
     prior, likelihood = evaluate(weights)
     for _ in range(NEWTON_STEPS):
         gradients = (evidence * (_normalised(prior * emission) - prior)).sum(1).double()
+        slope = gradients.sum(1) - RIDGE * weights
         hessian = gradients @ gradients.T + RIDGE * torch.eye(len(weights))
-        step = torch.linalg.solve(hessian, gradients.sum(1) - RIDGE * weights).float()
+        step = _bounded_step(hessian, slope, weights)
         for halvings in range(6):
             prior, new = evaluate(trial := weights + step / 2**halvings)
             if new > likelihood:
@@ -171,6 +176,22 @@ def _most_likely(evidence: Tensor, log_sizes: Tensor, emission: Tensor, weights:
         if gain < 0.1:
             break
     return weights
+
+
+def _bounded_step(hessian: Tensor, slope: Tensor, weights: Tensor) -> Tensor:
+    """The Newton step, with each weight that it would make negative held at zero instead.
+
+    A negative weight could only cancel true evidence, to uncover a trace of the row's own label.
+    """
+    step, free = -weights.double(), torch.ones(len(weights), dtype=torch.bool)
+    while free.any():
+        rest = slope[free] - hessian[free][:, ~free] @ step[~free]
+        step[free] = torch.linalg.solve(hessian[free][:, free], rest)
+        lowest, place = (weights + step).min(0)
+        if not lowest < 0:
+            break
+        step[place], free[place] = -weights[place], False
+    return step.float()
 
 
 def _normalised(weights: Tensor) -> Tensor:
