@@ -69,14 +69,14 @@ def news_minilm(root: Path) -> Data:
 
         name = "sentence-transformers/all-MiniLM-L6-v2"
         tokenizer = AutoTokenizer.from_pretrained(name)
-        model = AutoModel.from_pretrained(name, dtype=torch.bfloat16)
+        model = AutoModel.from_pretrained(name)
         subjects = [post.partition("Subject: ")[2].partition("\n")[0] for post in posts]
         bodies = [post.partition("\n\n")[2][:400] for post in posts]
         tokens = tokenizer(
-            subjects, bodies, padding=True, truncation=True, max_length=40, return_tensors="pt"
+            subjects, bodies, padding=True, truncation=True, max_length=32, return_tensors="pt"
         )
         batches = zip(tokens.input_ids.split(64), tokens.attention_mask.split(64), strict=True)
-        sums = [(model(ids, mask)[0].float() * mask[..., None]).sum(1) for ids, mask in batches]
+        sums = [(model(ids, mask)[0] * mask[..., None]).sum(1) for ids, mask in batches]
         return torch.cat(sums)
 
     return _news(root, "news-minilm.pt", embed)
