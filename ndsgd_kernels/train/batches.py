@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+import ndsgd_kernels as nk
 from ndsgd_kernels.train.launch import World
 
 EVALUATION_BATCH = 256
@@ -29,17 +31,29 @@ class Batches:
         for batch in order.tensor_split(math.ceil(len(order) / batch_size)):
             index = batch[self.world.rank :: self.world.size]
             x = self._plain(index) if self._crops is None else _pick(self._crops, index, views)
-            yield x.float(), self.y[index], index
+            yield _as_input(x), self.y[index], index
 
     def __iter__(self) -> Iterator[Batch]:
         """All samples unchanged, in a fixed order that mixes the classes."""
         order = torch.randperm(len(self.y), generator=torch.Generator().manual_seed(0))
         share = order[self.world.rank :: self.world.size].to(self.y.device)
         for index in share.split(EVALUATION_BATCH) if len(share) else ():
-            yield self._plain(index).float(), self.y[index], index
+            yield _as_input(self._plain(index)), self.y[index], index
 
     def _plain(self, index: Tensor) -> Tensor:
         return self.x.movedim(1, -1).index_select(0, index).movedim(-1, 1)
+
+
+def _as_input(x: Tensor) -> Tensor:
+    """Pixels as floats; token numbers stay whole."""
+    return x.float() if x.dtype == torch.uint8 else x
+
+
+def outputs(model: nn.Module, x: Tensor) -> Tensor:
+    """The model's outputs in eval mode, on the CPU."""
+    device = next(chain(model.parameters(), model.buffers())).device
+    with nk.evaluating(model):
+        return torch.cat([model(_as_input(b.to(device))).cpu() for b in x.split(EVALUATION_BATCH)])
 
 
 def _pick(crops: Tensor, index: Tensor, views: Tensor) -> Tensor:

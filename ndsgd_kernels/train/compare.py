@@ -8,10 +8,10 @@ from typing import Any
 
 from ndsgd_kernels.train import plots
 from ndsgd_kernels.train.config import Config
-from ndsgd_kernels.train.data import Dataset
+from ndsgd_kernels.train.dataset import Dataset
+from ndsgd_kernels.train.files import atomic
 from ndsgd_kernels.train.launch import World
 from ndsgd_kernels.train.run import train
-from ndsgd_kernels.train.run_folder import atomic
 
 
 def compare(
@@ -51,9 +51,9 @@ def _report(runs: dict[float, dict[str, list[dict[str, Any]]]], out: Path) -> st
             lines.append(f"| {100 * noise:g}% | {method} | {last} | {best} |")
     if len(runs) > 1:
         plots.by_noise(out / "accuracy-by-noise.png", runs)
-    table = "\n".join(
-        ["Test accuracy (%). Only the test labels can pick the best epoch.", "", *lines]
-    )
+    split = plots.scored_split(summaries[0])
+    title = f"{split} accuracy (%). Only the {split.lower()} labels can pick the best epoch."
+    table = "\n".join([title, "", *lines])
     with atomic(out / "table.md") as file:
         file.write(f"{table}\n".encode())
     return table

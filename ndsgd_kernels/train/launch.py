@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ndsgd_kernels.common import ranks
 from ndsgd_kernels.train import InputError
 
 T = TypeVar("T")
@@ -23,18 +24,8 @@ class World:
     @staticmethod
     def current() -> "World":
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        if dist.is_available() and dist.is_initialized():
-            return World(device, dist.get_rank(), dist.get_world_size())
-        return World(device)
-
-    def total(self, *values: float | torch.Tensor) -> list[float]:
-        """Each value summed over the ranks."""
-        sums = torch.tensor(
-            [float(value) for value in values], dtype=torch.float64, device=self.device
-        )
-        if self.size > 1:
-            dist.all_reduce(sums)
-        return sums.tolist()
+        size = ranks.count()
+        return World(device, dist.get_rank() if size > 1 else 0, size)
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone; every rank gets its result, or its refusal."""

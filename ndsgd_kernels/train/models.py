@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ndsgd_kernels.train import InputError
+from ndsgd_kernels.train.config import VECTOR_MODELS
 
 # C is a 3×3 convolution and S one of stride 2, each with BatchNorm and ReLU; R is a stage of seven
 # residual blocks; P halves the image and A averages it; F is a dense layer with ReLU and B one with
 # BatchNorm too; D is dropout at 0.5.
 PLANS = {
+    "linear": "",
     "mlp": "F256 F128",
     "mlp-news": "F300 D F128",
     "cnn-small": "S16 S32 S64 F128",
@@ -25,7 +27,7 @@ PLANS = {
 
 def build_model(name: str, shape: Sequence[int], classes: int) -> nn.Sequential:
     """The network `name` for samples of `shape`: [features], or [channels, height, width]."""
-    if len(shape) == 1 and not name.startswith("mlp"):
+    if len(shape) == 1 and name not in VECTOR_MODELS:
         raise InputError(f"--model {name} needs images, and the data holds vectors: use mlp")
     layers: list[nn.Module] = [Standardize(shape)]
     probe = torch.zeros(1, *shape)
@@ -34,7 +36,16 @@ def build_model(name: str, shape: Sequence[int], classes: int) -> nn.Sequential:
         with torch.no_grad():
             probe = nn.Sequential(*added).eval()(probe)
         layers += added
-    return nn.Sequential(*layers, nn.Linear(probe.shape[1], classes)).train()
+    flatten = [nn.Flatten()] if probe.ndim > 2 else []
+    return nn.Sequential(*layers, *flatten, nn.Linear(probe.numel(), classes)).train()
+
+
+def build_fine_tuned(encoder: nn.Module, width: int, classes: int) -> nn.Sequential:
+    """`encoder`, whose features have `width`, under a classifier."""
+    head = nn.Linear(width, classes)
+    # The gradients of a random head would undo what the encoder knows.
+    nn.init.zeros_(head.weight)
+    return nn.Sequential(encoder, head).train()
 
 
 def _layers(kind: str, width: int, shape: torch.Size) -> list[nn.Module]:

@@ -11,15 +11,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import nn
 
-import ndsgd_kernels as nk
+from ndsgd_kernels.train.batches import outputs
 from ndsgd_kernels.train.config import METHODS
-from ndsgd_kernels.train.data import Dataset
-from ndsgd_kernels.train.run_folder import atomic
+from ndsgd_kernels.train.data import Source
+from ndsgd_kernels.train.data.samples import printable
+from ndsgd_kernels.train.dataset import Dataset
+from ndsgd_kernels.train.files import atomic
+from ndsgd_kernels.train.review.findings import Findings
+from ndsgd_kernels.train.review.previews import Previews
 
 Summaries = Mapping[str, Sequence[Mapping[str, Any]]]
 
 PANELS = {
-    "test_accuracy": "Test accuracy",
+    "test_accuracy": "{} accuracy",
     "train_accuracy": "Accuracy on the labels trained on",
     "lid": "LID of the penultimate layer",
     "lor": "LoR",
@@ -45,7 +49,7 @@ def curves(path: Path, runs: Summaries) -> None:
             axes.fill_between(
                 epochs, values.min(0), values.max(0), color=_colour(method), alpha=0.15, lw=0
             )
-        axes.set(title=PANELS[name], xlabel="Epoch")
+        axes.set(title=PANELS[name].format(_scored_split(runs)), xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         if name not in ("lid", "lor"):
@@ -66,7 +70,9 @@ def by_noise(path: Path, runs: Mapping[float, Summaries]) -> None:
         values = np.array([[s[f"{epoch}_test_accuracy"] for s in runs[r][method]] for r in rates])
         axes.plot(rates, values.mean(1), style, color=_colour(method), label=label)
         axes.vlines(rates, values.min(1), values.max(1), color=_colour(method))
-    axes.set(xlabel="Corrupted labels", ylabel="Test accuracy", xticks=rates)
+    axes.set(
+        xlabel="Corrupted labels", ylabel=f"{_scored_split(runs[rates[0]])} accuracy", xticks=rates
+    )
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
@@ -74,12 +80,9 @@ def by_noise(path: Path, runs: Mapping[float, Summaries]) -> None:
     _save(figure, path)
 
 
-def contact_sheet(path: Path, suspects: nk.Suspects, data: Dataset) -> None:
+def contact_sheet(path: Path, findings: Findings, source: Source) -> None:
     """The most doubtful images, each under its given and its suggested label."""
-    index = suspects.index[: SHEET_COLUMNS * SHEET_ROWS].cpu()
-    images = data.train.x[index].float().movedim(1, -1)
-    images = images[..., :3] if images.shape[-1] >= 3 else images[..., :1].expand(-1, -1, -1, 3)
-    images = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-30)
+    index, previews = findings.ranking()[: SHEET_COLUMNS * SHEET_ROWS], Previews(source)
     rows, pitch = math.ceil(len(index) / SHEET_COLUMNS), 1.5
     figure = Figure(figsize=(1.3 * SHEET_COLUMNS, 1.3 * (pitch * rows + 0.3)))
     axes = figure.add_axes((0, 0, 1, 1))
@@ -87,19 +90,24 @@ def contact_sheet(path: Path, suspects: nk.Suspects, data: Dataset) -> None:
     axes.text(SHEET_COLUMNS / 2, -0.1, "Labels to check: given → suggested", ha="center", size=12)
     for place, sample in enumerate(index.tolist()):
         left, top = place % SHEET_COLUMNS + 0.05, place // SHEET_COLUMNS * pitch + 0.4
-        axes.imshow(images[place].numpy(), extent=(left, left + 0.9, top + 0.9, top), aspect="auto")
+        row = findings.rows[sample]
+        axes.imshow(
+            np.asarray(previews.image(row)),
+            extent=(left, left + 0.9, top + 0.9, top),
+            aspect="auto",
+        )
         given, suggested = (
-            _short(data.classes[n]) for n in (data.train.y[sample], suspects.suggested[place])
+            _short(source.classes[n[sample]]) for n in (findings.labels, findings.suggested)
         )
         style: dict[str, Any] = {"ha": "center", "parse_math": False}
         axes.text(left + 0.45, top - 0.05, f"{given}\n→ {suggested}", size=9, **style)
-        source = _short(Path(str(data.train.ids[sample])).name)
-        axes.text(left + 0.45, top + 1.01, source, size=7, color="grey", **style)
+        name = _short(Path(str(source.samples.ids[row])).name)
+        axes.text(left + 0.45, top + 1.01, name, size=7, color="grey", **style)
     axes.set(xlim=(0, SHEET_COLUMNS), ylim=(pitch * rows, -0.3))
     _save(figure, path)
 
 
-def tsne(path: Path, model: nn.Sequential, suspects: nk.Suspects, data: Dataset) -> None:
+def tsne(path: Path, model: nn.Sequential, findings: Findings, data: Dataset) -> None:
     """The features of the samples given the two commonest labels, with the wrong labels crossed."""
     from sklearn.manifold import TSNE
 
@@ -107,17 +115,12 @@ def tsne(path: Path, model: nn.Sequential, suspects: nk.Suspects, data: Dataset)
     pair = train.y.bincount(minlength=2).topk(2).indices
     members = torch.isin(train.y, pair).nonzero()[:, 0]
     members = members[:: math.ceil(len(members) / TSNE_SAMPLES)]
-    device = next(model.parameters()).device
-    with nk.evaluating(model):
-        features = torch.cat(
-            [model[:-1](x.to(device).float()).cpu() for x in train.x[members].split(256)]
-        )
+    features = outputs(model[:-1], train.x[members])
     points = TSNE(perplexity=min(30, len(members) / 3), random_state=0).fit_transform(
         features.numpy()
     )
-    believed = (
-        suspects.suggested[suspects.index.argsort()].cpu() if train.clean is None else train.clean
-    )
+    suggested = torch.from_numpy(findings.suggested[: len(train)])
+    believed = suggested if train.clean is None else train.clean
     wrong = (believed != train.y)[members]
     figure = Figure(figsize=(6, 5), layout="constrained")
     axes = figure.subplots()
@@ -133,13 +136,20 @@ def tsne(path: Path, model: nn.Sequential, suspects: nk.Suspects, data: Dataset)
     _save(figure, path)
 
 
+def scored_split(summary: Mapping[str, Any]) -> str:
+    return "Held-out" if summary["test_is_held_out"] else "Test"
+
+
+def _scored_split(runs: Summaries) -> str:
+    return scored_split(next(iter(runs.values()))[0])
+
+
 def _colour(method: str) -> str:
     return f"C{METHODS.index(method)}"
 
 
 def _short(name: str) -> str:
-    printable = "".join(character if character.isprintable() else "?" for character in name)
-    return printable if len(printable) <= 16 else printable[:15] + "…"
+    return printable(name if len(name) <= 16 else name[:15] + "…")
 
 
 def _save(figure: Figure, path: Path) -> None:

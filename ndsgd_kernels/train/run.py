@@ -1,20 +1,22 @@
 """One run from data to its folder: train or resume, then write the model and the reports."""
 
 import math
-import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
 
-from ndsgd_kernels.train import InputError, plots, reports, run_folder
+from ndsgd_kernels.train import InputError, plots, review, run_folder
 from ndsgd_kernels.train.classifier import Classifier
 from ndsgd_kernels.train.config import Config
-from ndsgd_kernels.train.data import Dataset
+from ndsgd_kernels.train.dataset import Dataset
 from ndsgd_kernels.train.launch import World
 from ndsgd_kernels.train.noise import prepare
+from ndsgd_kernels.train.progress import progress_bar
+from ndsgd_kernels.train.review.findings import judge_features, judge_network
+from ndsgd_kernels.train.spreadsheet import write_table
 from ndsgd_kernels.train.trainer import Trainer
 
 
@@ -30,22 +32,23 @@ def train_prepared(
 ) -> dict[str, Any]:
     """As `train`, on data that has its subset and its noise already."""
     world = World.current()
-    if data.encoding and out.resolve().is_relative_to(Path(config.data).resolve()):
-        raise InputError(f"--out {out} lies in --data, where its files would be read as samples")
     # Built first, so that settings it refuses cannot cost an existing run.
     trainer = Trainer(config, data, matrix, world)
-    world.on_first(lambda: run_folder.claim(out, config, resume, overwrite))
-    for number in range(1, config.lgd_rounds):
-        labels = _relabel(trainer, data, out / f"round-{number}")
-        next_round = replace(config, seed=config.seed_for("round", number))
-        trainer = Trainer(next_round, data, matrix, world, relabelled=labels)
-    return _finish(trainer, data, out)
+    with ExitStack() as stack:
+        world.on_first(lambda: stack.enter_context(run_folder.locked(out)))
+        world.on_first(lambda: run_folder.claim(out, config, resume, overwrite))
+        for number in range(1, config.lgd_rounds):
+            labels = _relabel(trainer, data, out / f"round-{number}")
+            next_round = replace(config, seed=config.seed_for("round", number))
+            trainer = Trainer(next_round, data, matrix, world, relabelled=labels)
+        return _finish(trainer, data, out)
 
 
 def _relabel(trainer: Trainer, data: Dataset, out: Path) -> Tensor:
-    trainer.world.on_first(lambda: run_folder.claim(out, trainer.config, True, False))
+    config = replace(trainer.config, fixes=None)
+    trainer.world.on_first(lambda: run_folder.claim(out, config, True, False))
     _finish(trainer, data, out)
-    return trainer.world.on_first(lambda: Classifier.load(out).numbers(data.train.x))
+    return trainer.world.on_first(lambda: Classifier.load(out).logits(data.train.x).argmax(1))
 
 
 def _finish(trainer: Trainer, data: Dataset, out: Path) -> dict[str, Any]:
@@ -57,22 +60,16 @@ def _finish(trainer: Trainer, data: Dataset, out: Path) -> dict[str, Any]:
 
     def save() -> None:
         run_folder.write(out / "checkpoint.pt", {"data": fingerprint, **trainer.state_dict()})
-        reports.write_table(out / "metrics.csv", trainer.history)
+        write_table(out / "metrics.csv", trainer.history)
 
-    done = len(trainer.history)
-    progress = tqdm(
-        range(done, epochs),
-        desc=out.name,
-        initial=done,
-        total=epochs,
-        unit="epoch",
-        mininterval=0.1 if sys.stderr.isatty() else 10,
-        disable=world.rank > 0,
+    done, split = len(trainer.history), "held-out" if data.test_is_held_out else "test"
+    progress = progress_bar(
+        range(done, epochs), desc=out.name, initial=done, total=epochs, unit="epoch"
     )
     for _ in progress:
         figures = trainer.run_epoch()
         world.on_first(save)
-        shown = f"test accuracy {figures['test_accuracy']:.1%}, LID {figures['lid']:.1f}"
+        shown = f"{split} accuracy {figures['test_accuracy']:.1%}, LID {figures['lid']:.1f}"
         progress.set_postfix_str(shown, refresh=False)
     return world.on_first(lambda: _report(trainer, data, out, fingerprint))
 
@@ -87,29 +84,33 @@ def _read_back(path: Path, fingerprint: int) -> dict[str, Any] | None:
 
 
 def _report(trainer: Trainer, data: Dataset, out: Path, fingerprint: int) -> dict[str, Any]:
-    model, history, suspects = trainer.model, trainer.history, trainer.audit.ranking()
+    model, history, figures = trainer.model, trainer.history, trainer.findings()
     shape = list(data.train.x.shape[1:])
     Classifier(model, trainer.model_name, shape, data.classes, data.encoding).save(out)
-    best = max(history, key=lambda figures: figures["test_accuracy"])
+    if data.has_fixed_features:
+        findings = judge_features(data)
+    else:
+        findings = judge_network(data, model, trainer.audit, figures.get("estimated_noise_rate"))
+    best = max(history, key=lambda row: row["test_accuracy"])
     summary = {
         "final_test_accuracy": history[-1]["test_accuracy"],
         "best_test_accuracy": best["test_accuracy"],
         "best_epoch": best["epoch"],
         "test_is_held_out": data.test_is_held_out,
-        **trainer.findings(),
-        **reports.suspects_quality(suspects, data.train),
-        "seconds": sum(figures["seconds"] for figures in history),
+        **figures,
+        **findings.figures(data.train),
+        "seconds": sum(row["seconds"] for row in history),
         "data": fingerprint,
         # JSON has no NaN, which is the LID of a layer that has died.
         "history": [{k: None if math.isnan(v) else v for k, v in row.items()} for row in history],
     }
-    reports.write_table(out / "metrics.csv", history)
-    reports.write_suspects(out / "suspects.csv", suspects, data)
+    write_table(out / "metrics.csv", history)
+    review.write(out, findings, data.source)
     plots.curves(out / "curves.png", {trainer.config.method: [summary]})
-    if len(shape) > 1:
-        plots.contact_sheet(out / "suspects.png", suspects, data)
+    if any(column.medium == "images" for column in data.source.samples.columns):
+        plots.contact_sheet(out / "suspects.png", findings, data.source)
     if trainer.config.tsne:
-        plots.tsne(out / "tsne.png", model, suspects, data)
+        plots.tsne(out / "tsne.png", model, findings, data)
     run_folder.write(out / "summary.json", summary)
     (out / "checkpoint.pt").unlink()
     return summary

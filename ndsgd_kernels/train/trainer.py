@@ -8,15 +8,20 @@ import torch
 from torch import Tensor, nn
 
 import ndsgd_kernels as nk
+from ndsgd_kernels.common import ranks
 from ndsgd_kernels.train import Diverged, InputError
 from ndsgd_kernels.train.batches import Batches
-from ndsgd_kernels.train.config import Config
-from ndsgd_kernels.train.data import Dataset
+from ndsgd_kernels.train.config import MODELS, VECTOR_MODELS, Config
+from ndsgd_kernels.train.dataset import Dataset
+from ndsgd_kernels.train.encoding.pretrained import load_encoder
+from ndsgd_kernels.train.files import reading
 from ndsgd_kernels.train.launch import World
-from ndsgd_kernels.train.methods import Method
-from ndsgd_kernels.train.models import build_model
+from ndsgd_kernels.train.methods import METHODS, Setup
+from ndsgd_kernels.train.models import build_fine_tuned, build_model
 
 CRITICAL_SAMPLES = 500
+# A new head must learn in the few steps that leave an encoder nearly as it was.
+HEAD_SPEEDUP = 40
 
 
 class Trainer:
@@ -33,13 +38,12 @@ class Trainer:
         self.config, self.world = config, world
         self.history: list[dict[str, float]] = []
         x, labels, classes = data.train.x, data.train.y.to(world.device), len(data.classes)
-        self.model_name = config.model or ("mlp" if x.ndim == 2 else "cnn")
+        self.model_name = _model_name(config, data)
 
         torch.backends.cudnn.deterministic = True  # A resumed run must repeat an unbroken one.
         torch.manual_seed(config.seed_for("weights"))
-        self.model = build_model(self.model_name, x.shape[1:], classes)
         self._check(x)
-        self.model[0].fit(x)  # type: ignore[operator]
+        self.model = _new_model(self.model_name, data)
         self.model.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimizer = _optimizer(config, self.model)
         self.audit = nk.LabelAudit(labels, classes)
@@ -54,19 +58,24 @@ class Trainer:
             seed, share = config.seed_for("reverse"), max(0.1, 1.5 / len(x))
             self.parts["lgd"] = nk.LimitedGD(self.model, labels, classes, share=share, seed=seed)
             labels = self.parts["lgd"].labels
-        self.method = Method(config, self.model, self.optimizer, labels, matrix)
+        setup = Setup(config, data, self.model, self.optimizer, labels, matrix)
+        self.method = METHODS[config.method](setup)
         self.parts |= self.method.parts
         self.train = Batches(x, labels, world, config.augment)
         self.test = Batches(data.test.x, data.test.y, world)
-        self.replicated = (
-            nn.parallel.DistributedDataParallel(self.model) if world.size > 1 else self.model
-        )
+        self.replicated: nn.Module = self.model
+        if world.size > 1:
+            # Encoders carry parameters from their pretraining, such as a mask token.
+            self.replicated = nn.parallel.DistributedDataParallel(
+                self.model, find_unused_parameters=config.fine_tune
+            )
 
     def run_epoch(self) -> dict[str, float]:
         config, epoch, start = self.config, len(self.history) + 1, time.perf_counter()
         torch.manual_seed(config.seed_for("dropout", epoch, self.world.rank))
+        lr = config.base_lr * 0.1 ** sum(epoch > drop for drop in config.lr_drops)
         for group in self.optimizer.param_groups:
-            group["lr"] = config.base_lr * 0.1 ** sum(epoch > drop for drop in config.lr_drops)
+            group["lr"] = lr * group.get("speedup", 1)
         figures = {"epoch": epoch, **self._fit(config.seed_for("order", epoch))}
         self.audit.end_epoch()
         figures |= self.method.end_epoch(self.train)
@@ -106,15 +115,19 @@ class Trainer:
             self.audit.record(logits, index)
             loss_sum = loss_sum + loss.detach() * len(y)
             hits = hits + (logits.argmax(1) == y).sum()
-        mean_loss, accuracy = (t / len(self.train.y) for t in self.world.total(loss_sum, hits))
+        mean_loss, accuracy = (
+            ranks.total(torch.stack([loss_sum, hits]).double()) / len(self.train.y)
+        ).tolist()
         if not math.isfinite(mean_loss):
             raise Diverged(f"training diverged in epoch {len(self.history) + 1}: lower --lr")
         return {"train_loss": mean_loss, "train_accuracy": accuracy}
 
     def _test_accuracy(self) -> float:
+        hits = torch.zeros((), dtype=torch.long, device=self.world.device)
         with nk.evaluating(self.model):
-            hits = sum((self.model(x).argmax(1) == y).sum() for x, y, _ in self.test)
-        return self.world.total(hits)[0] / len(self.test.y)
+            for x, y, _ in self.test:
+                hits += (self.model(x).argmax(1) == y).sum()
+        return int(ranks.total(hits)) / len(self.test.y)
 
     def _critical_ratio(self) -> float:
         x = self.train.x
@@ -125,9 +138,11 @@ class Trainer:
 
     def _check(self, x: Tensor) -> None:
         if self.config.augment and x.ndim == 2:
-            raise InputError("--augment needs images, and the data holds vectors")
+            raise InputError("--augment needs images, and with an encoder also --fine-tune")
+        if self.config.csr and x.dtype == torch.long:
+            raise InputError("--csr cannot move the tokens of a text by small steps")
         smallest = len(x) // math.ceil(len(x) / self.config.batch_size) // self.world.size
-        needed = 1 if self.model_name.startswith("mlp") else 2
+        needed = 1 if self.model_name in VECTOR_MODELS else 2
         if smallest < needed or len(x) < 3 * self.world.size:
             raise InputError(
                 f"--batch-size {self.config.batch_size} on {len(x)} samples leaves a process "
@@ -135,8 +150,32 @@ class Trainer:
             )
 
 
-def _optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
+def _model_name(config: Config, data: Dataset) -> str:
+    if config.model in MODELS:
+        return config.model
+    if data.encoding.get("kind") == "pretrained":
+        return "linear"
+    return "mlp" if data.train.x.ndim == 2 else "cnn"
+
+
+def _new_model(name: str, data: Dataset) -> nn.Sequential:
+    x, classes = data.train.x, len(data.classes)
+    if data.is_fine_tuned:
+        encoder = load_encoder(data.encoding)
+        with reading(f"the samples with {data.encoding['encoder']}"), torch.no_grad():
+            width = encoder(x[:1]).shape[1]
+        return build_fine_tuned(encoder, width, classes)
+    model = build_model(name, x.shape[1:], classes)
+    model[0].fit(x)  # type: ignore[operator]
+    return model
+
+
+def _optimizer(config: Config, model: nn.Sequential) -> torch.optim.Optimizer:
+    groups: list[dict[str, Any]] = [{"params": model.parameters()}]
+    if config.fine_tune:
+        head = {"params": model[-1].parameters(), "speedup": HEAD_SPEEDUP}
+        groups = [{"params": model[0].parameters()}, head]
     shared: dict[str, Any] = {"lr": config.base_lr, "weight_decay": config.weight_decay}
     if config.optimizer == "sgd":
-        return torch.optim.SGD(model.parameters(), momentum=0.9, **shared)
-    return torch.optim.Adam(model.parameters(), fused=True, **shared)
+        return torch.optim.SGD(groups, momentum=0.9, **shared)
+    return torch.optim.Adam(groups, fused=True, **shared)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ndsgd_kernels.train import Diverged, InputError, run_folder
 from ndsgd_kernels.train.config import Config
-from ndsgd_kernels.train.data import Dataset
+from ndsgd_kernels.train.dataset import Dataset
 from ndsgd_kernels.train.launch import World
 from ndsgd_kernels.train.noise import prepare
 from ndsgd_kernels.train.run import train_prepared

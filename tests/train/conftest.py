@@ -2,8 +2,38 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from ndsgd_kernels.train.cli import main
+from tests.train.files import put
+
+WORDS = {"food": "café bread cheese apple soup", "space": "rocket orbit moon comet star"}
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_and_no_hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("NDSGD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    for name, colour in (("car", "red"), ("train", "blue")):
+        for n in range(10):
+            put(tmp_path / "pictures" / name / f"{n}.PNG", Image.new("RGB", (6 + n, 8), colour))
+    return tmp_path / "pictures"
+
+
+@pytest.fixture
+def posts(tmp_path):
+    random = np.random.default_rng(0)
+    for split, count in (("train", 20), ("test", 3)):
+        for name, words in WORDS.items():
+            for n in range(count):
+                text = " ".join([*random.choice(words.split(), 4 + n), f"only{split}"])
+                put(tmp_path / "posts" / split / name / str(n), text)
+    return tmp_path / "posts"
 
 
 @pytest.fixture

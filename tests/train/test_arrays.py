@@ -1,3 +1,6 @@
+import io
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -5,19 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ndsgd_kernels.train import InputError
-from ndsgd_kernels.train.config import Config
-from ndsgd_kernels.train.data import load_data
-
-
-def load(path):
-    return load_data(Config(data=str(path)))
+from tests.train.files import load, read
 
 
 @pytest.mark.parametrize(
     ("spell", "classes"),
     [
         (lambda y: y + 1, ["1", "2", "3"]),
-        (lambda y: np.array([-1, 2, 10])[y], ["-1", "2", "10"]),
+        (lambda y: np.array([-3, -1, 10])[y], ["-3", "-1", "10"]),
         (lambda y: y[:, None].astype(np.float32), ["0", "1", "2"]),
         (lambda y: np.eye(3)[y], ["0", "1", "2"]),
         (lambda y: np.array(["ant", "bée ", "cat"])[y], ["ant", "bée", "cat"]),
@@ -53,19 +51,19 @@ def test_class_names(npz):
 def test_a_missing_test_split_is_held_out(npz, arrays):
     data = load(npz(x_test=None, y_test=None))
     assert data.test_is_held_out
-    assert sorted([*data.train.ids, *data.test.ids]) == list(range(129))
-    assert torch.equal(data.test.x[:, 0], torch.from_numpy(arrays["x_train"][data.test.ids]))
+    assert sorted([*data.train.rows, *data.test.rows]) == list(range(129))
+    assert torch.equal(data.test.x[:, 0], torch.from_numpy(arrays["x_train"][data.test.rows]))
 
 
 def test_a_class_only_in_the_test_split_is_pointed_out(npz, arrays):
-    with pytest.warns(UserWarning, match="lacks: '3'"):
-        load(npz(y_test=arrays["y_test"] + 1))
+    assert "lacks: '3'" in read(npz(y_test=arrays["y_test"] + 1)).describe()
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"y_train": np.arange(128) % 3}, "x_train has 129 samples but y_train has 128"),
+        ({"x_train": None, "pixels": np.zeros(3)}, "or x and y; it holds .*pixels"),
         ({"y_test": None}, "no array named y_test"),
         ({"x_test": np.zeros((30, 5, 5))}, "shapes"),
         ({"x_test": np.full((30, 6, 6), np.nan)}, r"x_test\[0\]"),
@@ -89,3 +87,31 @@ def test_a_damaged_file_is_named(npz, place, cut):
     path.write_bytes(content[:place] if cut else content)
     with pytest.raises(InputError, match=r"data\.npz"):
         load(path)
+
+
+@pytest.mark.parametrize(
+    ("x", "y"), [("X", "y"), ("features", "labels"), ("train_images", "train_y")]
+)
+def test_arrays_under_other_usual_names(tmp_path, arrays, x, y):
+    np.savez(tmp_path / "a.npz", **{x: arrays["x_train"], y: arrays["y_train"]}, ids=np.arange(129))
+    source = read(tmp_path / "a.npz")
+    assert source.labels.tolist() == arrays["y_train"].tolist()
+    assert "not samples or labels (1): ids" in source.describe()
+
+
+def test_a_validation_split_is_scored_only_without_a_test_split(npz, arrays):
+    extra = {"x_val": arrays["x_test"][:9], "y_val": arrays["y_test"][:9]}
+    data = load(npz(**extra))
+    assert (len(data.train), len(data.validation), len(data.test)) == (129, 9, 30)
+    data = load(npz(**extra, x_test=None, y_test=None))
+    assert (len(data.train), len(data.test), data.test_is_held_out) == (129, 9, False)
+
+
+def test_a_header_that_claims_forty_terabytes(tmp_path, ndsgd):
+    header = io.BytesIO()
+    claim = {"descr": "<f4", "fortran_order": False, "shape": (10**7, 10**6)}
+    np.lib.format.write_array_header_1_0(header, claim)
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        archive.writestr("x_train.npy", header.getvalue())
+    with pytest.raises(SystemExit, match=r"cannot read x_train of .*a\.npz"):
+        ndsgd("train", data=tmp_path / "a.npz")

@@ -5,114 +5,155 @@ from PIL import Image
 
 from ndsgd_kernels.train import InputError
 from ndsgd_kernels.train.classifier import Classifier
-from ndsgd_kernels.train.data.folders import read_folders
-from ndsgd_kernels.train.data.images import read_images
-from ndsgd_kernels.train.data.text import read_text
-
-WORDS = {"food": "café bread cheese apple soup", "space": "rocket orbit moon comet star"}
+from tests.train.files import load, put, read
 
 
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    content.save(path) if isinstance(content, Image.Image) else path.write_bytes(content)
-    return path
+def lay_out(root, folders, count=4):
+    for number, folder in enumerate(folders.split()):
+        for n in range(count):
+            put(root / folder / f"{n}.png", Image.new("L", (2, 2), 10 * number + n))
+    return root
 
 
-@pytest.fixture
-def pictures(tmp_path):
-    for name, colour in (("car", "red"), ("train", "blue")):
-        for n in range(10):
-            put(tmp_path / "pictures" / name / f"{n}.PNG", Image.new("RGB", (6 + n, 8), colour))
-    return tmp_path / "pictures"
-
-
-@pytest.fixture
-def posts(tmp_path):
-    random = np.random.default_rng(0)
-    for split, count in (("train", 20), ("test", 3)):
-        for name, words in WORDS.items():
-            for n in range(count):
-                text = " ".join([*random.choice(words.split(), 8), f"only{split}"])
-                put(tmp_path / "posts" / split / name / str(n), text.encode())
-    return tmp_path / "posts"
-
-
-def test_stray_files_are_skipped(pictures):
-    for stray in (
-        ".DS_Store",
-        "car/._0.PNG",
-        "car/Thumbs.db",
-        ".git/a.png",
-        "__MACOSX/a.png",
-        "README",
-    ):
-        put(pictures / stray, b"\0")
-    put(pictures / "car/notes.txt", b"taken in May")
-    with pytest.warns(UserWarning, match="notes.txt"):
-        data = read_folders(pictures, None)
-    assert data.classes == ["car", "train"]
-    assert (len(data.train), len(data.test)) == (18, 2)
-    assert [name.split("/")[0] for name in data.train.ids] == [
-        data.classes[y] for y in data.train.y
+def counts(source):
+    """The samples of each split and class, with those held out among the training ones."""
+    names = [
+        f"{split.replace('held out', 'train')}/{source.classes[label]}"
+        for split, label in zip(source.splits, source.labels, strict=True)
     ]
-    assert torch.equal(data.train.x[:, 2, 0, 0] == 255, data.train.y == 1)
+    return {name: names.count(name) for name in names}
 
 
 @pytest.mark.parametrize(
-    ("suffix", "image", "grey"),
+    ("folders", "expected"),
     [
-        ("png", Image.new("L", (3, 9), 100), 100),
-        ("png", Image.new("1", (4, 4), 1), 255),
-        ("png", Image.new("I;16", (4, 4), 100 * 257), 100),
-        ("png", Image.new("RGBA", (4, 4), (0, 0, 0, 0)), 255),
-        ("gif", Image.new("RGB", (4, 4), (51, 51, 51)).convert("P"), 51),
-        ("tif", Image.new("CMYK", (4, 4), (0, 0, 0, 155)), 100),
-        ("tif", Image.new("F", (4, 4), 0.2), 51),
+        (
+            "seg_train/cat seg_train/dog seg_test/cat seg_test/dog",
+            "train/cat train/dog test/cat test/dog",
+        ),
+        (
+            "s_train/s_train/cat s_train/s_train/dog s_test/s_test/cat",
+            "train/cat train/dog test/cat",
+        ),
+        (
+            "archive/Training/cat archive/Training/dog archive/Testing/dog",
+            "train/cat train/dog test/dog",
+        ),
+        ("train/cat train/dog valid/cat test/dog", "train/cat train/dog validation/cat test/dog"),
+        ("train/cat train/dog dev/cat", "train/cat train/dog validation/cat"),
+        ("cat/train cat/test dog/train dog/test", "train/cat train/dog test/cat test/dog"),
+        ("pets/cat pets/dog", "train/cat train/dog"),
+        ("cat/indoor dog train", "train/cat train/dog train/train"),
     ],
 )
-def test_every_mode_keeps_its_brightness(tmp_path, suffix, image, grey):
-    x = read_images([put(tmp_path / f"a.{suffix}", image)], {"mode": "RGB", "size": [5, 4]})
-    assert torch.equal(x, torch.full((1, 3, 4, 5), grey, dtype=torch.uint8))
+def test_layouts(tmp_path, folders, expected):
+    source = read(lay_out(tmp_path / "data", folders))
+    assert counts(source) == dict.fromkeys(expected.split(), 4)
+    assert not source.notes.skipped
 
 
-def test_a_photo_is_turned_upright(tmp_path):
-    image = Image.fromarray(np.array([[0, 255]], dtype=np.uint8))
-    exif = image.getexif()
-    exif[0x0112] = 6
-    image.save(tmp_path / "a.png", exif=exif)
-    assert read_images([tmp_path / "a.png"], {"mode": "L", "size": [1, 2]}).tolist() == [
-        [[[0], [255]]]
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        ("cat dog train/steam train/diesel", ["cat", "dog", "train"]),
+        ("batch1/cat batch1/dog batch2/cat batch2/dog", ["batch1", "batch2"]),
+        ("train test", ["test", "train"]),
+    ],
+)
+def test_an_ambiguous_layout_needs_a_choice(tmp_path, folders, classes):
+    root = lay_out(tmp_path / "data", folders)
+    with pytest.raises(InputError, match="--no-splits"):
+        read(root)
+    source = read(root, splits=False)
+    assert (source.classes, len(source.samples)) == (classes, 4 * len(folders.split()))
+
+
+def test_what_has_no_class_is_reported(tmp_path):
+    root = lay_out(tmp_path / "data", "train/cat train/dog val/cat test/images extra/cat .")
+    source = read(root)
+    assert counts(source) == {"train/cat": 4, "train/dog": 4, "validation/cat": 4}
+    assert "Skipped files outside the classes' folders (12): " in source.describe()
+
+
+def test_the_account_lists_classes_and_splits(tmp_path):
+    source = read(lay_out(tmp_path / "data", "train/cat train/dog test/dog"))
+    assert [line.split() for line in source.describe().splitlines()[1:]] == [
+        ["class", "train", "test"],
+        ["cat", "4", "0"],
+        ["dog", "4", "4"],
+        ["all", "8", "4"],
     ]
 
 
-@pytest.mark.parametrize("keep", [0, 45])
-def test_a_damaged_image_is_named(pictures, keep):
-    put(pictures / "car/3.PNG", (pictures / "car/3.PNG").read_bytes()[:keep])
-    with pytest.raises(InputError, match=r"car.3\.PNG"):
-        read_folders(pictures, None)
+def test_stray_files_are_skipped(pictures):
+    for stray in (".DS_Store", "car/._0.PNG", "car/Thumbs.db", ".git/a.png", "__MACOSX/a.png"):
+        put(pictures / stray, b"\0")
+    put(pictures / "car/notes.txt", b"taken in May")
+    data = load(pictures)
+    assert data.source.notes.skipped == {
+        "files that are not images": [str(pictures / "car/notes.txt")]
+    }
+    assert data.classes == ["car", "train"]
+    assert (len(data.train), len(data.test)) == (18, 2)
+    ids = data.source.samples.ids[data.train.rows]
+    assert [name.split("/")[0] for name in ids] == [data.classes[y] for y in data.train.y]
+    assert torch.equal(data.train.x[:, 2, 0, 0] == 255, data.train.y == 1)
+
+
+@pytest.mark.parametrize("names", ["{}.json {}.txt", "{}.PNG.json {}_boxes.txt labels/{}.xml"])
+def test_annotations_beside_the_images_are_not_samples(pictures, names):
+    for file in list(pictures.glob("*/*")):
+        for name in names.split():
+            put(file.parent / name.format(file.stem), "a box at 1 2 3 4")
+    source = read(pictures)
+    assert (source.samples.columns[0].kind, len(source.samples)) == ("images", 20)
+
+
+def test_all_damaged_images_are_named_at_once(pictures):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8))
+    whole = put(pictures / "car/whole.jpg", noise).read_bytes()
+    damaged = [put(pictures / f"car/cut{n}.jpg", whole[: n * len(whole) // 5]) for n in range(5)]
+    source = read(pictures)
+    assert len(source.samples) == 21
+    assert all(file.name in source.describe() for file in damaged)
+
+
+def test_a_class_that_cannot_be_read_stops_the_command(pictures):
+    put(pictures / "bus/1.jpg", b"<html>")
+    with pytest.raises(InputError, match=r"(?s)no file of bus.*damaged.*1\.jpg"):
+        read(pictures)
+
+
+def test_a_folder_of_an_unknown_format_says_so(tmp_path):
+    for name in ("a/1.cr2", "a/2.cr2", "b/1.cr2"):
+        put(tmp_path / "raw" / name, b"II*\0" + bytes(100))
+    with pytest.raises(InputError, match=r"Its files are \.cr2: 3\. Images can be .*\.heic"):
+        read(tmp_path / "raw")
+
+
+def test_the_held_out_samples_stay_when_files_move(pictures):
+    def held_out():
+        source = read(pictures)
+        return set(source.samples.digests[source.rows("held out")])
+
+    before = held_out()
+    for n in range(5):
+        (pictures / f"car/{n}.PNG").rename(pictures / f"train/moved{n}.png")
+        assert held_out() == before
 
 
 def test_text_is_fitted_on_the_training_split(posts):
-    data = read_folders(posts, None)
+    data = load(posts)
     assert (data.train.x.shape, data.test.x.shape) == ((40, 300), (6, 300))
     assert "onlytrain" in data.encoding["words"]
     assert "onlytest" not in data.encoding["words"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_text_as_editors_save_it(tmp_path, encoding):
-    text = "Le café était fermé, mais la boulangerie d’à côté restait ouverte toute la journée."
-    assert read_text(put(tmp_path / "a.txt", text.encode(encoding))) == text
-
-
-def test_decomposed_accents_are_joined(tmp_path):
-    assert read_text(put(tmp_path / "a.txt", "cafe\u0301".encode())) == "caf\xe9"
-
-
 def test_a_damaged_text_is_named(posts):
     put(posts / "train/food/3", np.random.default_rng(0).bytes(2000))
-    with pytest.raises(InputError, match=r"food.3"):
-        read_folders(posts, None)
+    assert read(posts).notes.skipped == {
+        "files that cannot be read as text": [str(posts / "train/food/3")]
+    }
 
 
 @pytest.mark.parametrize(
@@ -127,7 +168,11 @@ def test_the_saved_model_classifies_files(
 ):
     root = request.getfixturevalue(source)
     ndsgd("train --method ce --epochs 10", data=root)
-    assert Classifier.load(tmp_path / "run").predict([root / file for file in files]) == classes
+    classifier = Classifier.load(tmp_path / "run")
+    assert classifier.predict([root / file for file in files]) == classes
+    assert classifier.predict(str(root / files[0])) == classes[:1]
+    with pytest.raises(InputError, match=r"(?s)cannot be read.*broken"):
+        classifier.predict([root / files[0], put(tmp_path / "broken", bytes(range(256)))])
 
 
 def test_a_run_folder_among_the_classes_is_refused(ndsgd, pictures):

@@ -1,11 +1,10 @@
-import csv
-
 import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from ndsgd_kernels.train.reports import as_text
+from ndsgd_kernels.train.spreadsheet import as_text
+from tests.train.files import rows_of
 
 
 @pytest.mark.parametrize("name", ["cat", "7", "-1", "train/cat/1.png", "été", "marlin", "may"])
@@ -30,8 +29,7 @@ def test_suspects_name_the_source_rows(ndsgd, npz, arrays, tmp_path):
     given = np.where(np.arange(129) % 10, clean, (clean + 1) % 3)
     data = npz(y_train=names[given], y_train_clean=names[clean], y_test=names[arrays["y_test"]])
     summary = ndsgd("train --method ce --train-size 100 --epochs 6", data=data)
-    with (tmp_path / "run/suspects.csv").open(newline="") as file:
-        rows = list(csv.DictReader(file))
+    rows = [row for row in rows_of(tmp_path / "run/suspects.csv") if row["split"] == "train"]
     samples = [int(row["sample"]) for row in rows]
     assert len(set(samples)) == 100
     assert [row["label"] for row in rows] == [as_text(name) for name in names[given[samples]]]

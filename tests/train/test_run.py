@@ -1,12 +1,15 @@
+import errno
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from ndsgd_kernels.train import run_folder
+from ndsgd_kernels.train import methods, plots, run_folder
 from ndsgd_kernels.train.classifier import Classifier
 from ndsgd_kernels.train.config import METHODS
 from ndsgd_kernels.train.trainer import Trainer
+from tests.train.files import rows_of
 
 
 def weights(folder):
@@ -35,7 +38,9 @@ def test_every_method_learns(ndsgd, no_plots, method):
 def test_a_run_writes_its_model_and_pictures(ndsgd, arrays, tmp_path):
     summary = ndsgd("train --model cnn --noise 0.3 --lgd --csr --tsne --batch-size 128")
     folder = tmp_path / "run"
-    assert {file.name for file in folder.iterdir()} == set(run_folder.FILES) - {"checkpoint.pt"}
+    assert {file.name for file in folder.iterdir()} - {".lock"} == set(run_folder.FILES) - {
+        "checkpoint.pt"
+    }
     for picture in folder.glob("*.png"):
         assert np.asarray(Image.open(picture).convert("L")).std() > 10
     predicted = np.array(Classifier.load(folder).predict(arrays["x_test"]), dtype=int)
@@ -87,7 +92,7 @@ def test_an_existing_run_is_kept_unless_told(ndsgd, no_plots, npz, arrays, tmp_p
     "spoil",
     [
         lambda path: path.write_bytes(path.read_bytes()[:1000]),
-        lambda path: torch.save({"version": 2}, path),
+        lambda path: torch.save({"version": 99}, path),
         lambda path: torch.save({"version": 1, "code": print}, path),
     ],
     ids=["truncated", "newer", "pickled code"],
@@ -122,3 +127,48 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_bad_settings_are_named(ndsgd, options, message):
     with pytest.raises(SystemExit, match=message):
         ndsgd(f"train {options}")
+
+
+def test_each_method_has_its_class():
+    assert tuple(methods.METHODS) == METHODS
+
+
+@pytest.mark.parametrize("option", ["--overwrite", "--resume"])
+def test_a_live_run_keeps_its_folder(ndsgd, no_plots, monkeypatch, option):
+    run_epoch, refusals = Trainer.run_epoch, []
+
+    def intruded(trainer):
+        with pytest.raises(SystemExit, match="another ndsgd command is at work") as refusal:
+            ndsgd(f"train --epochs 1 {option}")
+        refusals.append(refusal)
+        return run_epoch(trainer)
+
+    monkeypatch.setattr(Trainer, "run_epoch", intruded)
+    assert len(ndsgd("train --epochs 1")["history"]) == len(refusals) == 1
+
+
+def test_a_full_disk_is_named_and_costs_no_finished_epoch(ndsgd, no_plots, tmp_path):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    interrupt(ndsgd, "train", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.fsync", full)
+        with pytest.raises(SystemExit, match=r"cannot write .*checkpoint\.pt: No space left"):
+            ndsgd("train --resume")
+    assert len(run_folder.read(tmp_path / "run/checkpoint.pt")["history"]) == 1
+    assert len(ndsgd("train --resume")["history"]) == 3
+
+
+def test_held_out_samples_are_audited_and_not_called_a_test(
+    ndsgd, npz, tmp_path, monkeypatch, capsys
+):
+    titles = []
+    monkeypatch.setattr(plots, "contact_sheet", lambda *_: None)
+    monkeypatch.setattr(plots, "_save", lambda figure, _: titles.append(figure.axes[0].get_title()))
+    ndsgd("train", data=npz(x_test=None, y_test=None))
+    assert titles == ["Held-out accuracy"]
+    assert "Test" not in capsys.readouterr().out
+    rows = rows_of(tmp_path / "run/suspects.csv")
+    assert sorted(int(row["sample"]) for row in rows) == list(range(129))
+    assert sum(row["split"] == "held out" for row in rows) == 13

@@ -10,15 +10,10 @@ from scipy.io import savemat
 from torchvision import datasets
 
 from ndsgd_kernels.train import InputError
-from ndsgd_kernels.train.config import Config
-from ndsgd_kernels.train.data import load_data
+from tests.train.files import load
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(12, dtype=np.uint8) % 10
-
-
-def load(path, **options):
-    return load_data(Config(data=str(path), **options))
 
 
 def write_mnist(folder):

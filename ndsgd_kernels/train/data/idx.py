@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ndsgd_kernels.train.data.arrays import from_arrays
-from ndsgd_kernels.train.data.dataset import Dataset, reading
+from ndsgd_kernels.train.files import reading
 
 PREFIXES = {
     "x_train": "train-images",
@@ -43,9 +42,9 @@ def idx_files(folder: Path) -> dict[str, Path]:
     return {key: files[0] for key, files in found.items() if files}
 
 
-def read_idx(folder: Path, fashion: bool) -> Dataset:
+def read_idx(folder: Path, fashion: bool) -> dict[str, np.ndarray]:
     arrays = {key: _read_array(file) for key, file in idx_files(folder).items()}
-    return from_arrays(folder, arrays | ({"classes": np.array(FASHION)} if fashion else {}))
+    return arrays | ({"classes": np.array(FASHION)} if fashion else {})
 
 
 def _read_array(file: Path) -> np.ndarray:

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from ndsgd_kernels.train import InputError
-from ndsgd_kernels.train.data.arrays import from_arrays
-from ndsgd_kernels.train.data.dataset import Dataset, reading
 from ndsgd_kernels.train.data.idx import idx_files, read_idx
+from ndsgd_kernels.train.files import reading
 
 TORCHVISION_NAMES = {
     "mnist": "MNIST",
@@ -26,8 +25,8 @@ MARKERS = {
 }
 
 
-def read_standard(path: Path, name: str | None, download: bool) -> Dataset | None:
-    """The data set `name` in `path`; without a name, the one that is there, if any."""
+def read_standard(path: Path, name: str | None, download: bool) -> dict[str, np.ndarray] | None:
+    """The arrays of the data set `name` in `path`; without a name, of the one that is there."""
     if name and download and name not in _find(path):
         for split in ("train", "test"):
             _torchvision_split(name, path, split, download=True)
@@ -51,7 +50,7 @@ def read_standard(path: Path, name: str | None, download: bool) -> Dataset | Non
         arrays[f"y_{split}"] = np.asarray(part.labels if name == "svhn" else part.targets)
     if name != "svhn":
         arrays["classes"] = np.array(part.classes)
-    return from_arrays(folder, arrays)
+    return arrays
 
 
 def _find(path: Path) -> dict[str, Path]:

@@ -1,51 +1,53 @@
-"""Text files as 300-dimensional vectors: TF-IDF, then a truncated SVD, at unit length."""
+"""Text files in whatever encoding they were saved."""
 
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import charset_normalizer
+import chardet
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from ndsgd_kernels.train import InputError
-from ndsgd_kernels.train.data.dataset import reading
+from ndsgd_kernels.train.data.samples import Column, Notes, Samples, digests, objects
+from ndsgd_kernels.train.files import reading
 
-DIMENSIONS = 300
-WORDS = 30_000
-ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
+# Codes that hide in plain ASCII, where a stray "~{" or "+A" would be taken for them.
+SEVEN_BIT = ("hz", "utf-7")
 
 
-def read_text(file: Path) -> str:
+def read_text(file: Path, encodings: Sequence[str] = ()) -> str:
+    """The file's text, in the likeliest of `encodings`, or of all."""
     with reading(file):
-        text = charset_normalizer.from_path(file, cp_isolation=ENCODINGS).best()
-    if text is None:
-        raise InputError(f"{file} is not a text file, or is damaged")
-    return unicodedata.normalize("NFKC", str(text))
+        content = file.read_bytes()
+        encoding = (
+            encodings[0]
+            if len(encodings) == 1
+            else chardet.detect(
+                content,
+                max_bytes=len(content) + 1,
+                include_encodings=encodings or None,
+                exclude_encodings=SEVEN_BIT,
+                no_match_encoding=None,
+            )["encoding"]
+        )
+        if encoding is None:
+            raise InputError(f"{file} is not text, or is damaged")
+        return content.decode(encoding).removeprefix("\ufeff")
 
 
-def text_encoding(texts: Sequence[str], source: Path) -> dict[str, Any]:
-    """The vocabulary and each word's vector, fitted on `texts`."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.utils.extmath import randomized_svd
+def read_texts(files: Sequence[Path], encodings: Sequence[str], notes: Notes) -> list[str | None]:
+    """Each file's text, or None where it has none."""
 
-    weights = TfidfVectorizer(sublinear_tf=True, max_features=WORDS, dtype=np.float32)
-    with reading(source):
-        matrix = weights.fit_transform(texts)
-    axes = randomized_svd(matrix, min(DIMENSIONS, *matrix.shape), n_iter=2, random_state=0)[2]
-    vectors = torch.from_numpy(axes.T * weights.idf_[:, None]).half().contiguous()
-    words = weights.get_feature_names_out().tolist()
-    # A small corpus has fewer dimensions than that.
-    vectors = F.pad(vectors, (0, DIMENSIONS - len(axes)))
-    return {"kind": "text", "words": words, "vectors": vectors}
+    def attempt(file: Path) -> str | None:
+        try:
+            return read_text(file, encodings)
+        except InputError:
+            notes.skip("files that cannot be read as text", [file])
+            return None
+
+    return [attempt(file) for file in files]
 
 
-def encode_texts(texts: Sequence[str], encoding: dict[str, Any]) -> Tensor:
-    from sklearn.feature_extraction.text import CountVectorizer
-
-    counts = CountVectorizer(vocabulary=encoding["words"], dtype=np.float32).transform(texts)
-    counts.data = 1 + np.log(counts.data)
-    return F.normalize(torch.from_numpy(counts @ encoding["vectors"].float().numpy()))
+def text_samples(texts: Sequence[str], ids: np.ndarray) -> Samples:
+    values = objects(unicodedata.normalize("NFKC", text) for text in texts)
+    return Samples(ids, [Column("", "text", values)], digests(values))
