@@ -1,16 +1,22 @@
 """One clipped `backward()`, from the graph to the Group's mean in `.grad`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.clipping import distributed
+from ndsgd_kernels.clipping.distributed import Ranks
 from ndsgd_kernels.clipping.errors import ClippingError
 from ndsgd_kernels.clipping.forward import Recorder
 from ndsgd_kernels.clipping.gradients import BatchGradients
 from ndsgd_kernels.clipping.intercept import Request, accumulate
+from ndsgd_kernels.clipping.step import loss_graph, scalars
+from ndsgd_kernels.clipping.step.group import Group
+from ndsgd_kernels.clipping.step.scalars import Scalar, is_known, or_one
 from ndsgd_kernels.clipping.step.state import State
+from ndsgd_kernels.clipping.step.stepping import refuse_master_copies
+from ndsgd_kernels.clipping.step.weighing import Weighing, layers_of, weigh
+from ndsgd_kernels.common.precision import accumulator, widest
 
 
 class ClippedBackward:
@@ -18,101 +24,146 @@ class ClippedBackward:
         self.state = state
         self.recorder = Recorder(state.registry.model, methods, batch_dim, self)
         # Of the last backward:
-        self.norms = torch.empty(0)
-        self.factors: dict[str, Tensor] = {}
+        self.last = Weighing(torch.empty(0))
         self.rules: dict[str, str] = {}
 
     def claim(self, leaves: list[Tensor]) -> dict[int, str]:
         self.state.registry.refresh()
         names = self.state.registry.names
-        return {id(leaf): names[id(leaf)] for leaf in leaves if id(leaf) in names}
+        return {key: names[key] for key in map(id, leaves) if key in names}
 
     def backward(self, request: Request) -> None:
-        state, first_name = self.state, next(iter(request.names.values()))
+        self.state.is_in_backward = True
+        try:
+            self._backward(request)
+        finally:
+            self.state.is_in_backward = False
+
+    def _backward(self, request: Request) -> None:
+        state, name = self.state, next(iter(request.names.values()))
         state.registry.check()
         state.finish_step()
-        state.group.restart_if_zeroed()
-        tally, shards = state.group.tally, state.registry.shards
+        shards = state.registry.shards
         batch = BatchGradients(request, self.recorder, shards, state.scaler is not None)
+        group = self._open_group(batch, name)
         if not batch.has_data:
-            self._pass_through(request, tally.last_batch if tally.divisor else 1)
-            state.group.remember(request.names.values())
+            self._pass_through(request, 1 if is_known(group.divisor, 0) else group.last_batch)
+            group.remember(request.names.values())
             return
-        if any(call.counted_in is tally for call in batch.calls):
-            raise ClippingError(
-                f"{first_name} already holds the clipped gradients of this forward pass's samples. "
-                "Add their losses and call backward once, or zero the gradients first"
-            )
-        if tally.backwards and state.settings.loss_scale is None:
-            raise ClippingError(
-                f"a second backward reached {first_name} before a step. To accumulate a Group, "
-                "give attach loss_scale (1/k for loss / k, else 1), so that max_grad_norm keeps "
-                "its meaning; otherwise zero the gradients first"
-            )
-        ranks = shards.ranks() if shards else next((c.replicas for c in batch.calls), None)
+        group.ranks = shards.ranks() if shards else next((c.replicas for c in batch.calls), None)
+        if shards and not batch.size:
+            raise ClippingError(f"{name} is sharded, so every rank needs a sample or more")
+        self._weigh(request, batch)
+        self._count(batch.size, request.loss.device)
         if batch.size:
-            self._clip(request, batch, ranks)
-        elif shards:
-            raise ClippingError(f"{first_name} is sharded, so every rank needs a sample or more")
+            batch.deliver(self.last.weights, self._scale(batch.size))
         else:
-            self.norms, self.factors = request.loss.new_empty(0), {}
-            self._count(0, ranks, request.loss.device)
             self._pass_through(request, 0)
         for call in batch.calls:
-            call.counted_in = tally
+            call.counted_in = group.token
+        group.norms.append(self.last.norms)
         # Another rank may have used a parameter that this one did not.
-        state.group.remember(
-            state.registry.clipped if ranks else request.names.values(), self.norms
-        )
+        group.remember(state.registry.clipped if group.ranks else request.names.values())
 
-    def _clip(
-        self, request: Request, batch: BatchGradients, ranks: distributed.Ranks | None
-    ) -> None:
+    def _open_group(self, batch: BatchGradients, name: str) -> Group:
+        """The Group that this batch belongs to: the one in `.grad`, or a new one."""
+        state, group, settings = self.state, self.state.group, self.state.settings
+        refusal = None
+        if any(call.counted_in is group.token for call in batch.calls):
+            refusal = (
+                f"{name} already holds the clipped gradients of this forward pass's samples. "
+                "Add their losses and call backward once, or zero the gradients first"
+            )
+        elif settings.loss_scale is None and group.backwards >= settings.framework_batches:
+            refusal = (
+                f"another backward reached {name} before a step. To accumulate a Group, give "
+                "attach loss_scale (1/k for loss / k, else 1), so that the norms keep their "
+                "meaning; otherwise zero the gradients first"
+            )
+        refusal = refusal if batch.has_data else None
+        if settings.only_measures or group.has_ended(may_accumulate=refusal is None):
+            state.group = Group(state.registry)
+            refuse_master_copies(group)
+        elif refusal:
+            raise ClippingError(refusal)
+        return state.group
+
+    def _weigh(self, request: Request, batch: BatchGradients) -> None:
+        """Find the norms in true units, and from them the weights."""
+        state, loss, step = self.state, request.loss, self.state.noise.steps
+        settings, tuner, group = state.settings, state.tuner, state.group
+        unit = settings.unit(batch.size)
+        if state.scaler is not None:
+            unit = unit / state.scaler.scale(torch.ones((), device=loss.device)).to(
+                widest(loss.device)
+            )
+        loss_weights, is_watched = None, False
+        if settings.is_tuned:
+            tuner.move_to(loss.device)
+            is_watched = tuner.watches(step)
+        if not batch.size:
+            self.last = Weighing(loss.new_empty(0, dtype=widest(loss.device)))
+        else:
+            # The graph's saved tensors are read first, as measuring frees them.
+            if settings.is_tuned:
+                loss_weights = loss_graph.loss_weights(loss, request.grad, batch.size)
+            if loss_weights is not None:
+                loss_weights = loss_weights.to(loss.device, widest(loss.device)) * unit
+            if is_watched and self._looks_for_turn(group.ranks):
+                tuner.keep_features(loss_graph.last_layer_input(loss), step)
+            bounds = settings.bounds(step)
+            squares = batch.squared_norms(layers_of(state, bounds, request.names))
+            norms = {layer: each.sqrt() * unit for layer, each in squares.items()}
+            self.last, self.rules = weigh(state, bounds, norms, loss_weights), batch.rules
+        if is_watched:
+            sums = tuner.statistics(self.last.norms, loss_weights)
+            group.statistics = (
+                sums if group.statistics is None else group.statistics.to(sums) + sums
+            )
+        self.last.norms = self.last.norms.to(accumulator(loss.dtype))
+
+    def _looks_for_turn(self, ranks: Ranks | None) -> bool:
+        """Only the first rank does, as frameworks save only its state.
+
+        A σ that was given does not follow C, and would drown the gradient once C shrinks.
+        """
         state = self.state
-        bounds = state.settings.bounds(state.noise.steps)
-        layers = {key: bounds.layer_of(name) for key, name in request.names.items()}
-        self._find_factors(batch.squared_norms(layers), bounds, batch.size, request.loss)
-        self.rules = batch.rules
-        self._count(batch.size, ranks, request.loss.device)
-        batch.deliver(self.factors, state.settings.unit(batch.size) / state.group.tally.divisor)
+        if state.settings.sigma is not None and any(
+            state.settings.noise_levels(state.steps).values()
+        ):
+            return False
+        return not state.tuner.is_past_turn() and (ranks is None or ranks.is_first)
 
-    def _find_factors(
-        self, squares: dict[str, Tensor], bounds: Mapping[str, float], batch: int, loss: Tensor
-    ) -> None:
-        """The norms in true units, and each layer's min(1, C / norm)."""
-        unit: float | Tensor = self.state.settings.unit(batch)
-        if (scaler := self.state.scaler) is not None:
-            unit = unit / scaler.scale(torch.ones((), device=loss.device)).double()
-        norms = {layer: each.sqrt() * unit for layer, each in squares.items()}
-        # Adding 0 · norm turns an overflow into NaN, where a factor of 0 would hide it.
-        self.factors = {
-            layer: (bounds[layer] / norm).clamp_(max=1).add_(norm * 0)
-            for layer, norm in norms.items()
-        }
-        first, *others = norms.values()
-        total = torch.stack([first, *others]).norm(dim=0) if others else first
-        self.norms = total.to(torch.promote_types(loss.dtype, torch.float32))
-
-    def _count(self, batch: int, ranks: distributed.Ranks | None, device: torch.device) -> None:
+    def _count(self, batch: int, device: torch.device) -> None:
         """Add the batch to the Group, and rescale what `.grad` already holds to match."""
-        state, tally = self.state, self.state.group.tally
-        tally.local += batch
-        tally.last_batch = batch
-        tally.backwards += 1
-        if ranks and ranks.syncs:
-            total, seed = ranks.total([tally.local, state.noise.seed * ranks.is_first], device)
-            tally.shared, tally.local = tally.shared + total, 0
-            if seed != state.noise.seed:
-                state.noise.restart(seed, state.noise.steps)
-        # The ranks' gradients will be averaged, so each divides by its part of the Group.
+        state, group, ranks = self.state, self.state.group, self.state.group.ranks
         processes = ranks.size if ranks else 1
-        divisor = state.settings.divisor(tally.shared + tally.local * processes)
-        state.group.divide_by(divisor / processes)
+        group.size, group.unshared = group.size + batch, group.unshared + batch
+        group.last_batch = batch
+        group.backwards += 1
+        if ranks and ranks.syncs:
+            seed = state.noise.state_on(device)[0]
+            zero = torch.zeros_like(seed)
+            own = [zero + group.unshared, zero + batch, seed * ranks.is_first]
+            sums = ranks.total(torch.stack([each.long() for each in own]))
+            state.noise.adopt_seed(sums[2])
+            samples, batches = map(scalars.settled, sums[:2].to(widest(device)))
+            group.size, group.unshared = group.size - group.unshared + samples, 0
+            # No exchange follows a penalty's backward, so every rank must weight it alike.
+            group.last_batch = batches / processes
+        # The ranks' gradients will be averaged, so each divides by its part of the Group.
+        estimate = group.size + group.unshared * (processes - 1)
+        group.divide_by(state.settings.divisor(estimate) / processes)
 
-    def _pass_through(self, request: Request, batch: int) -> None:
+    def _scale(self, batch: Scalar) -> Scalar:
+        """What turns the loss of a batch of this size into its part of the Group's."""
+        if self.state.settings.only_measures:
+            return 1.0
+        return self.state.settings.unit(batch) / or_one(self.state.group.divisor)
+
+    def _pass_through(self, request: Request, batch: Scalar) -> None:
         """A backward with nothing to clip, weighted as the loss of a batch of this size."""
-        scale = self.state.settings.unit(batch) / (self.state.group.tally.divisor or 1)
         if request.others:
             accumulate([request.loss], [request.grad], request.others, retain_graph=True)
-        leaves = list(request.leaves.values())
-        accumulate([request.loss], [request.grad * scale], leaves, request.retain_graph)
+        grad = (request.grad * self._scale(batch)).to(request.grad.dtype)
+        accumulate([request.loss], [grad], list(request.leaves.values()), request.retain_graph)

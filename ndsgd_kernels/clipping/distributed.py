@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ndsgd_kernels.clipping._torch.step_internals import is_joining, running_ddp
 from ndsgd_kernels.clipping.errors import ClippingError
+from ndsgd_kernels.common import ranks
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,18 @@ class Ranks:
     def is_first(self) -> bool:
         return not any(map(dist.get_rank, self.groups))
 
-    def total(self, numbers: list[int], device: torch.device) -> list[int]:
-        sums = torch.tensor(numbers, dtype=torch.int64, device=device)
+    def total(self, value: Tensor) -> Tensor:
         for group in self.groups:
-            dist.all_reduce(sums, group=group)
-        return sums.tolist()
+            value = ranks.total(value, group)
+        return value
+
+    def concatenate(self, values: Tensor) -> Tensor:
+        """Every rank's [n], whose lengths may differ, in the order of the ranks."""
+        for group in reversed(self.groups):
+            parts: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(parts, values.cpu(), group)
+            values = torch.cat(parts).to(values.device)
+        return values
 
 
 def refuse_inner_wrappers(model: nn.Module) -> None:
@@ -44,10 +54,10 @@ def refuse_inner_wrappers(model: nn.Module) -> None:
 
 def replicas() -> Ranks | None:
     """The ranks of the DistributedDataParallel whose forward is running, if one is."""
-    wrapper = DistributedDataParallel._get_active_ddp_module()
+    wrapper = running_ddp()
     if wrapper is None:
         return None
-    if wrapper.static_graph or wrapper._join_config.enable:
+    if wrapper.static_graph or is_joining(wrapper):
         raise ClippingError(
             "DistributedDataParallel's static_graph and join() assume one plain backward per "
             "forward. Leave them out; a rank that has run out of data can pass an empty batch"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ndsgd_kernels.clipping.distributed import Ranks
@@ -72,7 +73,7 @@ class Shards:
         try:
             with suppress(_WeightsFreed):
                 results.append(work())
-            if self.ranks().total([not results], self._groups[0].device) != [0]:
+            if self.ranks().total(torch.tensor(int(not results), device=self._groups[0].device)):
                 for module in self._modules:
                     module.unshard()
             return results[0] if results else work()

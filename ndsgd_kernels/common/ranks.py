@@ -3,14 +3,20 @@
 import torch.distributed as dist
 from torch import Tensor
 
+# Gloo's worker thread drops its reference to a collective a moment after finishing it. If that is
+# the last one, it frees a Python tensor, which aborts an interpreter that is shutting down.
+_last_collective: list[object] = []
 
-def count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+def count(group: "dist.ProcessGroup | None" = None) -> int:
+    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 
 
-def total(value: Tensor) -> Tensor:
-    """The sum of `value` over all ranks; `value` itself in a single process."""
-    if count() > 1:
+def total(value: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:
+    """The sum of `value` over the group's ranks, or all; `value` itself in a single process."""
+    if count(group) > 1:
         value = value.clone()
-        dist.all_reduce(value)
+        collective = dist.all_reduce(value, group=group, async_op=True)
+        collective.wait()
+        _last_collective[:] = [collective]
     return value

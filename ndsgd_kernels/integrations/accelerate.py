@@ -16,7 +16,7 @@ def attach(
     accelerator: Accelerator,
     model: nn.Module,
     optimizer: Optimizer | Sequence[Optimizer],
-    max_grad_norm: Setting,
+    max_grad_norm: Setting | None = None,
     sigma: Setting | None = None,
     **options: Any,
 ) -> clipper.Clipper:
@@ -31,13 +31,12 @@ def attach(
     )
 
     def backward(inner: Any, loss: Tensor, **kwargs: Any) -> None:
-        own = attached.loss_scale
-        attached.loss_scale = (own or 1) / accelerator.gradient_accumulation_steps
         attached.scaler = accelerator.scaler
+        attached._divide_losses_by(accelerator.gradient_accumulation_steps)
         try:
             inner(loss, **kwargs)
         finally:
-            attached.loss_scale = own
+            attached._divide_losses_by(1)
 
     Overrides(accelerator).wrap("backward", backward)
     accelerator.register_for_checkpointing(attached)

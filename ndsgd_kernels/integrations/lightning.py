@@ -36,7 +36,7 @@ class NDSGDCallback(_Callback[Clipper]):
     """
 
     def __init__(
-        self, max_grad_norm: Setting, sigma: Setting | None = None, **options: Any
+        self, max_grad_norm: Setting | None = None, sigma: Setting | None = None, **options: Any
     ) -> None:
         self._options = {"max_grad_norm": max_grad_norm, "sigma": sigma, **options}
 

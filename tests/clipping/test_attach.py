@@ -34,7 +34,8 @@ def check_step(model, x, y, bound):
         ({"max_grad_norm": {"": 1, "hed": 1}}, ValueError, "'hed'"),
         ({"sigma": -1}, ValueError, "sigma"),
         ({"sigma": math.inf}, ValueError, "sigma"),
-        ({"sigma": None}, TypeError, "sigma or noise_multiplier"),
+        ({"reweight": torch.ones_like}, TypeError, "only one"),
+        ({"norm_layers": "hed"}, ValueError, "hed"),
         ({"noise_multiplier": 1}, TypeError, "sigma or noise_multiplier"),
         ({"sigma": None, "noise_multiplier": 1, "max_grad_norm": math.inf}, ValueError, "finite"),
         ({"loss_reduction": "none"}, ValueError, "loss_reduction"),
@@ -43,7 +44,7 @@ def check_step(model, x, y, bound):
         ({"batch_dim": -1}, ValueError, "batch_dim"),
         ({"exclude": ["nothing"]}, ValueError, "exclude"),
         ({"seed": 0.5}, TypeError, "seed"),
-        ({"optimizer": None}, TypeError, "optimizer"),
+        ({"optimizer": 1}, TypeError, "optimizer"),
     ],
 )
 def test_bad_arguments_are_named_and_leave_the_model_plain(options, error, message):

@@ -156,5 +156,5 @@ def test_state_dict_resumes_bit_for_bit():
     clipper.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     train(resumed, optimizer, 2)
     torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
-    with pytest.raises(ValueError, match="version 2"):
-        clipper.load_state_dict(clipper.state_dict() | {"version": 2})
+    with pytest.raises(ValueError, match="version 3"):
+        clipper.load_state_dict(clipper.state_dict() | {"version": 3})

@@ -1,103 +1,132 @@
-"""Counts the samples whose gradients are now in `.grad`."""
+"""The Group: the samples whose gradients are now in `.grad`."""
 
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ndsgd_kernels.clipping._torch.step_internals import multiply_each, versions
+from ndsgd_kernels.clipping.distributed import Ranks
 from ndsgd_kernels.clipping.errors import ClippingError
+from ndsgd_kernels.clipping.step import scalars
 from ndsgd_kernels.clipping.step.registry import ParameterRegistry
-
-
-@dataclass
-class Tally:
-    shared: int = 0  # samples of all ranks, as of the last exchange of gradients
-    local: int = 0  # this process's samples since then
-    divisor: float = 0.0  # what this process's sum is divided by in .grad; 0 before any sample
-    last_batch: int = 0
-    backwards: int = 0  # since the last step
-    touched: list[str] = field(default_factory=list)  # parameters that got a gradient
-    noised: dict[str, int] = field(default_factory=dict)  # samples with noise, by parameter
-
-    @property
-    def size(self) -> int:
-        return self.shared + self.local
+from ndsgd_kernels.clipping.step.scalars import Scalar, any_nonzero, is_known, or_one
+from ndsgd_kernels.common.precision import widest
 
 
 class Group:
+    """All that is known of one Group. Zeroing the gradients ends it, and a new object follows."""
+
     def __init__(self, registry: ParameterRegistry) -> None:
         self._registry = registry
-        self.restart(Tally())
-
-    def restart(self, tally: Tally) -> None:
-        self.tally = tally
+        self.token = object()  # marks the forward calls whose samples it holds
+        self.size: Scalar = 0  # its samples, as far as this process knows them
+        self.unshared: Scalar = 0  # those added here since the ranks last exchanged gradients
+        self.divisor: Scalar = 0.0  # of this process's sum in .grad; 0 before any sample
+        self.last_batch: Scalar = 0  # the size that weights a penalty with a backward of its own
+        self.backwards = 0  # since the last step
+        self.touched: dict[str, None] = {}  # the parameters that got a gradient, in order
+        self.noised: dict[str, Scalar] = {}  # by parameter, how many samples have had their noise
+        self.norms: list[Tensor] = []  # [B] for each backward
+        self.ranks: Ranks | None = None
+        self.statistics: Tensor | None = None  # for the tuner, summed over the backwards
+        self.watched: tuple[Tensor, Tensor] | None = None  # a parameter and its earlier value
         self._left: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each gradient's version
-        self._norms: Tensor | None = None
 
-    def restart_if_zeroed(self) -> None:
-        registry, tally = self._registry, self.tally
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "shared": int(self.size - self.unshared),
+            "local": int(self.unshared),
+            "divisor": float(self.divisor),
+            "last_batch": float(self.last_batch),
+            "backwards": self.backwards,
+            "touched": list(self.touched),
+            "noised": {name: int(samples) for name, samples in self.noised.items()},
+            "statistics": None if self.statistics is None else self.statistics.tolist(),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.size, self.unshared = saved["shared"] + saved["local"], saved["local"]
+        self.divisor, self.last_batch = saved["divisor"], saved["last_batch"]
+        self.backwards, self.noised = saved["backwards"], dict(saved["noised"])
+        self.touched = dict.fromkeys(saved["touched"])
+        if statistics := saved.get("statistics"):
+            self.statistics = torch.tensor(statistics, dtype=torch.float64)
+
+    def divide_by(self, divisor: Scalar) -> None:
+        """Rescale what `.grad` already holds to a new divisor."""
+        old, self.divisor = self.divisor, divisor
+        if not (is_known(old, 0) or is_known(old, divisor)):
+            ratio = old / or_one(divisor)
+            multiply_each(self._registry.grads(self.touched), or_one(ratio))
+
+    def remember(self, touched: Iterable[str] = ()) -> None:
+        """Note the gradients as we leave them."""
+        self.touched |= dict.fromkeys(touched)
+        grads = self._registry.grads(self.touched)
+        marks = zip(map(weakref.ref, grads), versions(grads), strict=True)
+        self._left = dict(zip(map(id, grads), marks, strict=True))
+
+    def has_ended(self, may_accumulate: bool) -> bool:
+        """Whether the gradients were zeroed since we left them.
+
+        On an accelerator the usual loops are told apart without reading a value: gradients set to
+        None, gradients overwritten after a step, and gradients left alone between backwards.
+        """
+        grads = self._registry.grads(self.touched)
+        if not grads:
+            return True
+        is_open = may_accumulate and self.backwards and not self.noised
+        if is_open and not scalars.is_on_host(grads[0]) and self.is_unedited(grads):
+            # `.grad.data.zero_()` leaves no trace but the values, so the device checks those.
+            is_there = self._has_values(grads, edited=False)
+            kept = torch.as_tensor(is_there).to(widest(grads[0].device))
+            self.size, self.unshared = self.size * kept, self.unshared * kept
+            return False
         zeroed = {}
-        for held in registry.holdings:
-            names = [name for name in tally.touched if name in held]
+        for held in self._registry.holdings:
+            names = [name for name in self.touched if name in held]
             # What no optimizer has stepped, none zeroes either.
-            if names := [name for name in names if name in tally.noised] or names:
-                zeroed[names[0]] = self._were_zeroed(registry.grads(names))
-        if all(zeroed.values()):
-            self.restart(Tally())
-        elif any(zeroed.values()):
+            if names := [name for name in names if name in self.noised] or names:
+                zeroed[names[0]] = not self.is_in(self._registry.grads(names))
+        if any(zeroed.values()) and not all(zeroed.values()):
             raise ClippingError(
                 f"{min(zeroed, key=zeroed.__getitem__)} still holds an earlier gradient, but "
                 "another optimizer's were zeroed. The optimizers of one clipper share a Group: "
                 "zero them together, or attach each part of the model on its own"
             )
+        return all(zeroed.values())
 
-    def is_in(self, names: list[str], allow_edits: bool) -> bool:
-        """Whether these parameters still hold the Group. It reads no value unless one changed."""
-        grads = self._registry.grads(names)
-        if not self._were_edited(grads):
-            return bool(grads)
-        return allow_edits and not self._were_zeroed(grads)
+    def is_unedited(self, grads: list[Tensor]) -> bool:
+        return bool(grads) and not any(self._edits(grads))
 
-    def divide_by(self, divisor: float) -> None:
-        if self.tally.divisor not in (0, divisor):
-            torch._foreach_mul_(
-                self._registry.grads(self.tally.touched), self.tally.divisor / divisor
-            )
-        self.tally.divisor = divisor
-
-    def remember(self, touched: Iterable[str] = (), norms: Tensor | None = None) -> None:
-        """Note the gradients as we leave them."""
-        self.tally.touched = list(dict.fromkeys([*self.tally.touched, *touched]))
-        grads = self._registry.grads(self.tally.touched)
-        self._left = {id(grad): (weakref.ref(grad), grad._version) for grad in grads}
-        if norms is not None:
-            self._norms = norms if self._norms is None else self._norms.sum() + norms.sum()
-
-    def _version_left(self, grad: Tensor) -> int | None:
-        reference, version = self._left.get(id(grad), (None, None))
-        return version if reference is not None and reference() is grad else None
-
-    def _were_edited(self, grads: list[Tensor]) -> bool:
-        return any(self._version_left(grad) != grad._version for grad in grads)
-
-    def _were_zeroed(self, grads: list[Tensor]) -> bool:
-        """Values decide, since `.grad.data.zero_()` leaves no other trace."""
-        replaced = self._left and all(self._version_left(grad) is None for grad in grads)
-        if not grads or (replaced and not self.tally.backwards):
-            return True
-        if has_values(grads):
+    def is_in(self, grads: list[Tensor]) -> Tensor | bool:
+        """Whether these gradients, which may have been edited, still hold the Group."""
+        if not grads:
             return False
+        edits = self._edits(grads)
+        if self._left and not self.backwards and all(edits):
+            is_replaced = not any(self._is_ours(grad) for grad in grads)
+            if is_replaced or not scalars.is_on_host(grads[0]):
+                return False
+        return self._has_values(grads, any(edits))
+
+    def _has_values(self, grads: list[Tensor], edited: bool) -> Tensor | bool:
+        found = any_nonzero(grads)
+        if found is True or edited:
+            return found
         # Samples whose gradients happen to be zero still count.
-        return self._were_edited(grads) or (self._norms is not None and has_values([self._norms]))
+        return found | (any_nonzero(self.norms) ^ True)
 
+    def _is_ours(self, grad: Tensor) -> bool:
+        return id(grad) in self._left and self._left[id(grad)][0]() is grad
 
-def has_values(tensors: list[Tensor]) -> bool:
-    """Whether any element is not zero. One small tensor usually settles it."""
-    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
-    filled = sorted((t for t in dense if t.numel()), key=Tensor.numel)
-    if not filled or filled[0].any():
-        return bool(filled)
-    peaks = torch._foreach_norm(filled, torch.inf)
-    return bool(torch.stack([peak.to(peaks[0].device) for peak in peaks]).any())
+    def _edits(self, grads: list[Tensor]) -> list[bool]:
+        """Whether each gradient was replaced or written to since we left it."""
+        marks = map(self._left.get, map(id, grads))
+        return [
+            mark is None or mark[1] != version or mark[0]() is not grad
+            for grad, version, mark in zip(grads, versions(grads), marks, strict=True)
+        ]

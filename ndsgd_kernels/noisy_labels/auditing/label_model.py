@@ -145,7 +145,9 @@ def _sharpness(scores: Tensor, linear: Tensor, classes: Tensor) -> float:
     rivals, support = classes.gather(0, places), linear.gather(0, places)
     # A rare class has larger scores than a common one, so each is measured in its own.
     typical, length = support[0].mean().abs() + TINY, int(rivals.max()) + 1
-    levels = (rivals[0].bincount(support[0], length) + typical) / (rivals[0].bincount(None, length) + 1)
+    levels = (rivals[0].bincount(support[0], length) + typical) / (
+        rivals[0].bincount(None, length) + 1
+    )
     first, second = support / levels.clamp(min=typical / 10)[rivals]
     separation = 2 * (first - second).mean().square() / ((first - second).var(correction=0) + TINY)
     vouched = (2 * (separation - NO_GAP)).clamp(max=WIDEST_MARGIN)

@@ -1,0 +1,111 @@
+"""What the tuner reads off the top of the autograd graph: the loss's weights, and the features."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from ndsgd_kernels.clipping._torch.step_internals import Node, is_mean, output_shape, saved_tensor
+
+_MOST_NODES = 256  # a loss of a few terms is found well within this many
+
+
+def _names(*ops: str) -> frozenset[str]:
+    return frozenset(f"{op}Backward{overload}" for op in ops for overload in (0, 1))
+
+
+# The gradient of these does not depend on the values that they were given.
+_LINEAR = _names(
+    *("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "MaskedFill", "ToCopy", "Clone", "Alias"),
+    *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "NllLoss", "NllLoss2D"),
+)
+_PRODUCTS = _names("Mul", "Div", "Dot")  # linear if one operand is a constant
+_CLASS_WEIGHTED = _names("NllLoss", "NllLoss2D")
+_BINARY = _names("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
+_CASTS = _names("T", "Transpose", "ToCopy")
+# The name under which a layer saves its input, and the edge that leads to its weight.
+_LAYERS = {
+    "AddmmBackward0": ("mat1", 2),
+    "MmBackward0": ("self", 1),
+    "ConvolutionBackward0": ("input", 1),
+}
+
+Path = tuple[tuple[Node, int], ...]  # from the loss down: each node, and the edge taken from it
+
+
+def loss_weights(loss: Tensor, grad: Tensor, batch: int) -> Tensor | None:
+    """[B]: the factor on each sample's own loss, or None if the loss weights no sample.
+
+    From the loss down to the first nonlinear op, the gradient is made of weights alone. For
+    `cross_entropy(logits, y, weight=w)` it reaches log_softmax's [B, K] with −w[y] / Σ w[y] in each
+    row, and for `(losses * w).mean()` it is w / B. A term without one row for each sample, such as
+    a loss over flattened tokens, is left out: clipping does not disturb weights within a sample.
+    """
+    total = None
+    for path, node, is_weighted in islice(_linear_paths(loss.grad_fn), _MOST_NODES):
+        if not is_weighted:
+            continue
+        weights = grad
+        for each, index in path:
+            result = each(weights)
+            weights = result[index] if isinstance(result, tuple) else result
+            weights = weights.sum_to_size(output_shape(*each.next_functions[index]))
+        if node.name() in _BINARY and (target := saved_tensor(node, "target")) is not None:
+            weights = weights * _binary_weights(node, target)
+        if weights.shape[:1] == (batch,):
+            rows = weights.float().abs().reshape(batch, -1).sum(1)
+            total = rows if total is None else total + rows
+    return total
+
+
+def _linear_paths(root: Node) -> Iterator[tuple[Path, Node, bool]]:
+    """Each way down to a nonlinear node, and whether weights lie on it."""
+    stack: list[tuple[Path, Node, bool]] = [((), root, False)]
+    while stack:
+        path, node, is_weighted = stack.pop()
+        name = node.name()
+        edges = [(index, to) for index, (to, _) in enumerate(node.next_functions) if to is not None]
+        scales = name in _PRODUCTS and len(edges) == 1 and (edges[0][0] == 0 or "Div" not in name)
+        if scales:
+            # With a batch of one, a weight differs from the factor on a loss by its axis.
+            is_weighted |= bool(output_shape(*node.next_functions[edges[0][0]]))
+        elif name in _CLASS_WEIGHTED or name in _BINARY:
+            is_weighted |= saved_tensor(node, "weight") is not None
+            is_weighted |= saved_tensor(node, "pos_weight") is not None
+        if name in _LINEAR or scales:
+            stack += [((*path, (node, index)), to, is_weighted) for index, to in edges]
+        else:
+            yield path, node, is_weighted
+
+
+def _binary_weights(node: Node, target: Tensor) -> Tensor:
+    weights = torch.full_like(
+        target, 1 / target.numel() if is_mean(node) else 1, dtype=torch.float32
+    )
+    if (positive := saved_tensor(node, "pos_weight")) is not None:
+        weights = weights * (1 + (positive - 1) * target)
+    own = saved_tensor(node, "weight")
+    return weights if own is None else weights * own
+
+
+def last_layer_input(loss: Tensor) -> Tensor | None:
+    """[rows, D]: the input of the trained linear layer or convolution that is nearest the loss."""
+    queue, seen = [loss.grad_fn], {None}
+    for node in islice(queue, 16 * _MOST_NODES):
+        assert node is not None
+        edges = [to for to, _ in node.next_functions]
+        if (layer := _LAYERS.get(node.name())) and _is_parameter(edges[layer[1]]):
+            features = saved_tensor(node, layer[0])
+            if features is None or features.layout != torch.strided or not features.numel():
+                return None
+            return features if features.ndim == 2 else features.flatten(2).mean(2)
+        queue += [to for to in edges if to not in seen]
+        seen.update(edges)
+    return None
+
+
+def _is_parameter(node: Node) -> bool:
+    while node is not None and node.name() in _CASTS:
+        node = node.next_functions[0][0]
+    return hasattr(node, "variable")
