@@ -129,6 +129,7 @@ def test_ranks_give_the_update_of_one_process(tmp_path, monkeypatch):
     alone = {}
     for case, (_, name, _, _, options) in CASES.items():
         model, x, y = build(name)
+        torch.manual_seed(0)
         train(model, model, [(x, y)], options)
         alone[case] = model.state_dict()
     torch.testing.assert_close(first, alone)

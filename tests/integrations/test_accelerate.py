@@ -56,9 +56,9 @@ def test_bfloat16():
 
 def test_the_users_own_scale_multiplies():
     plain, scaled = Loop(), Loop()
-    plain.attach(2.0, 0.1)
+    plain.attach(2.0, 0.1, seed=0)
     plain.epoch()
-    scaled.attach(2.0, 0.1, loss_scale=8)
+    scaled.attach(2.0, 0.1, seed=0, loss_scale=8)
     scaled.epoch(lambda logits, y: 8 * F.cross_entropy(logits, y))
     runs.assert_weights(scaled.model, runs.weights(plain.model))
 
