@@ -17,15 +17,15 @@ def _check(x: Tensor, g: Tensor, mean: Tensor | None, rstd: Tensor | None) -> No
     check_pair("x", x, g)
     if x.ndim != 3 or g.shape != x.shape:
         raise ValueError(f"x and g must both be [B, T, C], got {list(x.shape)} and {list(g.shape)}")
+    b, t, c = x.shape
     for name, statistic in (("mean", mean), ("rstd", rstd)):
         if statistic is None:
             continue
         check_same_device(name, statistic, "x", x)
         if statistic.dtype != accumulator(x.dtype):
             raise TypeError(f"{name} must be {accumulator(x.dtype)}, got {statistic.dtype}")
-        if statistic.ndim != 3 or any(
-            size not in (1, full) for size, full in zip(statistic.shape, x.shape, strict=True)
-        ):
+        own = statistic.shape
+        if not (len(own) == 3 and own[0] in (1, b) and own[1] in (1, t) and own[2] in (1, c)):
             shapes = f"{list(x.shape)}, got {list(statistic.shape)}"
             raise ValueError(f"{name} must have three axes that broadcast to {shapes}")
 

@@ -28,16 +28,18 @@ def as_list(name: str, tensors: Tensors) -> list[Tensor]:
 def check_grads(grads: list[Tensor]) -> None:
     if not grads:
         raise ValueError("grads must hold at least one tensor")
-    first = grads[0]
+    first, batch = grads[0], None
     for grad in grads:
         check_floats("grads", grad)
-        if grad.ndim == 0:
+        if not (shape := grad.shape):
             raise ValueError("grads must be [B, ...], with the samples first, got a scalar")
-        if grad is not first:
-            check_same_device("one of grads", grad, "the first", first)
-            if grad.shape[0] != first.shape[0]:
-                sizes = f"{first.shape[0]} and {grad.shape[0]}"
-                raise ValueError(f"grads must agree on the number of samples, got {sizes}")
+        if batch is None:
+            batch = shape[0]
+            continue
+        check_same_device("one of grads", grad, "the first", first)
+        if shape[0] != batch:
+            sizes = f"{batch} and {shape[0]}"
+            raise ValueError(f"grads must agree on the number of samples, got {sizes}")
 
 
 def check_writable(name: str, tensor: Tensor) -> None:

@@ -16,11 +16,14 @@ from ndsgd_kernels.ops.checks import check_pair
 from ndsgd_kernels.ops.library import check_same_device, define_direct
 
 
-def check_factors(a: Tensor, g: Tensor) -> None:
+def check_factors(a: Tensor, g: Tensor) -> int:
+    """Returns the number of samples."""
     check_pair("a", a, g)
-    if a.ndim != 3 or g.ndim != 3 or a.shape[:2] != g.shape[:2]:
-        shapes = f"{list(a.shape)} and {list(g.shape)}"
+    of_a, of_g = a.shape, g.shape
+    if not (len(of_a) == len(of_g) == 3 and of_a[0] == of_g[0] and of_a[1] == of_g[1]):
+        shapes = f"{list(of_a)} and {list(of_g)}"
         raise ValueError(f"a and g must be [B, T, m] and [B, T, n], got {shapes}")
+    return of_a[0]
 
 
 def check_layers(inputs: list[Tensor], grads: list[Tensor]) -> None:
@@ -28,11 +31,12 @@ def check_layers(inputs: list[Tensor], grads: list[Tensor]) -> None:
         sizes = f"{len(inputs)} and {len(grads)}"
         raise ValueError(f"inputs and grads must hold one tensor for each layer, got {sizes}")
     first = inputs[0]
+    batch = check_factors(first, grads[0])
     for a, g in zip(inputs, grads, strict=True):
-        check_factors(a, g)
         check_same_device("one of inputs", a, "the first", first)
-    if any(a.size(0) != first.size(0) for a in inputs):
-        raise ValueError("inputs must agree on the number of samples")
+        if (samples := check_factors(a, g)) != batch:
+            sizes = f"{batch} and {samples}"
+            raise ValueError(f"inputs must agree on the number of samples, got {sizes}")
 
 
 def _run(a: Tensor, g: Tensor) -> Tensor:

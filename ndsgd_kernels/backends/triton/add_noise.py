@@ -24,10 +24,11 @@ def add_noise(
     tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
 ) -> None:
     tile, state, groups = TILES["noise"], state.contiguous(), defaultdict(list)
+    block_size = BLOCK.value
     with in_place(tensors) as targets:
         for (target, swap), scale, std, offset in zip(targets, scales, stds, offsets, strict=True):
-            count, (block, skipped) = target.numel(), divmod(offset, BLOCK.value)
-            programs = cdiv(skipped + count, tile["BLOCKS"] * BLOCK.value)
+            count, (block, skipped) = target.numel(), divmod(offset, block_size)
+            programs = cdiv(skipped + count, tile["BLOCKS"] * block_size)
             floats = *float_fields(scale), *float_fields(std)
             row = programs, target.data_ptr(), count, *swap, block, skipped, *floats
             groups[target.dtype].append(row)

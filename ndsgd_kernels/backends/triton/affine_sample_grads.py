@@ -1,3 +1,4 @@
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -6,8 +7,8 @@ from ndsgd_kernels.backends.triton.launch import (
     cdiv,
     launch,
     round_up,
-    sample_stride,
     splits_to_fill,
+    strides,
 )
 from ndsgd_kernels.backends.triton.numerics import widen
 from ndsgd_kernels.backends.triton.tiles import fitted
@@ -26,8 +27,13 @@ def affine_sample_grads(
     splits = splits_to_fill(x.device, programs, positions // LEAST_SPAN)
     span = round_up(cdiv(positions, splits), tile["ROWS"])
     dweight = x.new_empty(batch * splits, channels, dtype=accumulator(x.dtype))
-    dbias = dweight.new_empty(dweight.shape)
-    inputs = [item for tensor in (x, g, mean, rstd) for item in _strided(tensor, batch)]
+    dbias = torch.empty_like(dweight)
+    inputs = (
+        *_strided(x, batch),
+        *_strided(g, batch),
+        *_strided(mean, batch),
+        *_strided(rstd, batch),
+    )
     arguments = *inputs, dweight, dbias, positions, channels, splits, span
     launch(_affine, programs * splits, x.device, *arguments, **tile)
     if splits == 1:
@@ -41,10 +47,10 @@ def _strided(
     """The tensor and its strides, with None for a position or channel axis that broadcasts."""
     if tensor is None:
         return None, 0, None, None
-    (samples, positions, channels), (_, position, channel) = tensor.shape, tensor.stride()
+    (samples, positions, channels), (sample, position, channel) = tensor.shape, strides(tensor)
     return (
         tensor,
-        sample_stride(tensor) if samples == batch else 0,
+        sample if samples == batch else 0,
         position if positions != 1 else None,
         channel if channels != 1 else None,
     )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ndsgd_kernels.backends.triton.launch import cdiv, launch, round_up, sample_stride
+from ndsgd_kernels.backends.triton.launch import cdiv, launch, round_up, strides
 from ndsgd_kernels.backends.triton.numerics import narrow, widen
 from ndsgd_kernels.backends.triton.table import address_table, as_pointer, find_row
 from ndsgd_kernels.backends.triton.tiles import fitted
@@ -22,8 +22,9 @@ def channels_last(x: Tensor) -> Tensor:
 
 def is_aligned(x: Tensor) -> bool:
     """Whether every row of x is a whole number of aligned vectors."""
-    offsets = (x.shape[2] | x.stride(1) | sample_stride(x)) * x.itemsize | x.data_ptr()
-    return x.stride(2) == 1 and offsets % VECTOR_BYTES == 0
+    sample, position, channel = strides(x)
+    offsets = (x.shape[2] | sample | position) * x.itemsize | x.data_ptr()
+    return channel == 1 and offsets % VECTOR_BYTES == 0
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ def row_major(tensors: list[Tensor], padded_width: int, weights: Tensor | None =
     out = x.new_empty(len(tensors) * batch, positions, padded_width)
     tile = fitted("copy", ROWS=positions, COLUMNS=padded_width)
     tiles = cdiv(positions, tile["ROWS"]) * cdiv(padded_width, tile["COLUMNS"])
-    source = x, address_table(batch, tensors), (sample_stride(x), *x.stride()[1:])
+    source = x, address_table(batch, tensors), strides(x)
     arguments = *source, weights, out, positions, width, padded_width
     launch(_copy, len(tensors) * batch * tiles, x.device, *arguments, **tile)
     return out
@@ -51,7 +52,7 @@ def row_major(tensors: list[Tensor], padded_width: int, weights: Tensor | None =
 def _copy(
     x,
     table,
-    strides,
+    steps,
     weights,
     out,
     positions,
@@ -69,7 +70,7 @@ def _copy(
         x = as_pointer(address, x.dtype.element_ty, True)
     rows = ((program // across % down).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = ((program % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    x += sample.to(tl.int64) * strides[0] + rows * strides[1] + columns * strides[2]
+    x += sample.to(tl.int64) * steps[0] + rows * steps[1] + columns * steps[2]
     values = tl.load(x, (rows < positions) & (columns < width), 0.0)
     if weights is not None:
         values = widen(values)

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ndsgd_kernels.backends.triton.copies import channels_last
-from ndsgd_kernels.backends.triton.launch import cdiv, launch, sample_stride
+from ndsgd_kernels.backends.triton.launch import cdiv, launch, strides
 from ndsgd_kernels.backends.triton.numerics import (
     INF,
     accumulator,
@@ -22,7 +22,7 @@ def embedding_squared_norms(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
     across = cdiv(width, tile["COLUMNS"])
     out = g.new_empty(batch, across, dtype=torch.float64)
     ids, order = ids.contiguous().sort(dim=1, stable=True)
-    arguments = ids, order, g, sample_stride(g), g.stride(1), out, positions, width, padding_idx
+    arguments = ids, order, g, *strides(g)[:2], out, positions, width, padding_idx
     launch(_embedding_squared_norms, batch * across, g.device, *arguments, **tile)
     return out.sum(1)
 

@@ -9,6 +9,7 @@ from ndsgd_kernels.backends.triton.launch import launch, round_up
 from ndsgd_kernels.backends.triton.layer import (
     Layer,
     Layers,
+    Shape,
     load_gradients,
     load_patches,
     locate,
@@ -25,7 +26,7 @@ LEAST_SHARE = tl.constexpr(2.0**-6)
 LEAST_MAGNITUDE = tl.constexpr(2.0**-90)  # smaller entries may have lost terms to underflow
 
 
-def _plan(layer: Layer, name: str) -> tuple[Tile, int, int]:
+def _plan(layer: Shape | Layer, name: str) -> tuple[Tile, int, int]:
     """The tile, and how many square and edge tiles cover the upper triangle of one group.
 
     A few positions past a whole number of blocks, as a ViT's 197 or 257 are, get a narrow edge.
@@ -38,7 +39,7 @@ def _plan(layer: Layer, name: str) -> tuple[Tile, int, int]:
     return tile, blocks * (blocks + 1) // 2, blocks + 1 if tile["EDGE"] else 0
 
 
-def gram_cost(layer: Layer, name: str) -> int:
+def gram_cost(layer: Shape, name: str) -> int:
     """For one sample, padding included."""
     tile, squares, edges = _plan(layer, name)
     rows = tile["ROWS"]

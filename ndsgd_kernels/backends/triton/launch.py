@@ -1,17 +1,25 @@
 """Launching a kernel on the right device, and the arithmetic of grids."""
 
 import functools
-from contextlib import nullcontext
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
+from ndsgd_kernels.backends.triton.table import Table
+
+INTERPRETED = triton.knobs.runtime.interpret
 # Few enough that tests on small tensors meet both split and unsplit work.
 INTERPRETED_PROCESSORS = 2
 # What the compile check, which launches on meta tensors, assumes: an H100.
 ASSUMED_PROCESSORS = 132
+MOST_SIGNATURES = 1 << 14  # each new shape adds one
+PLAIN_VALUES = frozenset({int, bool, type(None), triton.language.dtype})
+
+_compiled: dict[Hashable, tuple[Any, list[Any]]] = {}
 
 
 def launch(
@@ -23,13 +31,47 @@ def launch(
     """
     if not programs:
         return
-    context: Any = nullcontext()
-    if device.type != "cuda":
-        context = np.errstate(all="ignore")  # the interpreter would warn of masked lanes
-    elif device.index != torch.cuda.current_device():
-        context = torch.cuda.device(device)
-    with context:
-        kernel[programs,](*args, **constants)
+    if device.index is None or device.index == torch.cuda.current_device():
+        start(kernel, programs, device.index, args, constants)
+    else:
+        with torch.cuda.device(device):
+            start(kernel, programs, device.index, args, constants)
+
+
+def start(
+    kernel: Any, programs: int, index: int | None, args: tuple[Any, ...], constants: dict[str, Any]
+) -> None:
+    """Finds the compiled kernel by the arguments' values, in half the time of Triton's analysis."""
+    if INTERPRETED:
+        with np.errstate(all="ignore"):  # it would warn of masked lanes
+            kernel[programs,](*args, **constants)
+        return
+    key = kernel.fn, index, _signature(args), *constants.values()
+    if (found := _compiled.get(key)) is None:
+        if len(_compiled) >= MOST_SIGNATURES:
+            _compiled.clear()
+        named = [constants[name] for name in kernel.arg_names[len(args) :]]
+        found = _compiled[key] = compile_for(kernel, args, constants), named
+    compiled, named = found
+    compiled[programs, 1, 1](*args, *named)
+
+
+def compile_for(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+    general = [arg.placeholder() if type(arg) is Table else arg for arg in args]
+    return kernel.warmup(*general, grid=(1,), **constants)
+
+
+def _signature(args: tuple[Any, ...]) -> Hashable:
+    """All that Triton may specialise on: integers, and the types and alignment of the rest."""
+    return tuple([arg if type(arg) in PLAIN_VALUES else _describe(arg) for arg in args])
+
+
+def _describe(arg: Any) -> Hashable:
+    if isinstance(arg, Tensor):
+        return arg.dtype, arg.data_ptr() % 16
+    if type(arg) is Table:
+        return len(arg)
+    return _signature(arg) if isinstance(arg, tuple) else type(arg)
 
 
 @functools.cache
@@ -56,6 +98,6 @@ def power_of_two(least: int) -> int:
     return 1 << max(0, least - 1).bit_length()
 
 
-def sample_stride(tensor: Tensor) -> int:
-    """The stride of axis 0. In a batch of one it is arbitrary, and could cause a recompilation."""
-    return tensor.stride(0) if tensor.shape[0] > 1 else tensor.numel()
+def strides(tensor: Tensor) -> tuple[int, ...]:
+    """Its strides. In a batch of one the first is arbitrary, and could cause a recompilation."""
+    return tensor.stride() if tensor.shape[0] > 1 else (tensor.numel(), *tensor.stride()[1:])

@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ndsgd_kernels.backends.triton.copies import aligned, channels_last, is_aligned
-from ndsgd_kernels.backends.triton.launch import sample_stride
+from ndsgd_kernels.backends.triton.launch import strides
 from ndsgd_kernels.backends.triton.table import MOST_ROWS, Table, as_pointer, find_row
 
 MAX_EXTENT = 1 << 30  # a sample's positions and a weight's axes are counted in 32 bits
@@ -22,6 +23,17 @@ DEPTHWISE_PAIRS = 8
 
 # Kernel size, stride, padding and dilation of each spatial axis, innermost first.
 Window = tuple[tuple[int, int, int, int], ...]
+
+
+class Shape(NamedTuple):
+    """What the choice of a layer's tiles depends on."""
+
+    positions: int
+    groups: int
+    inputs: int
+    outputs: int
+    taps: int
+    dtype: torch.dtype
 
 
 class Layer(NamedTuple):
@@ -41,6 +53,12 @@ class Layer(NamedTuple):
     outputs: int
     taps: int
     sizes: tuple[int, ...]  # of x and of g along each axis of the window, in turn
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(
+            self.positions, self.groups, self.inputs, self.outputs, self.taps, self.x.dtype
+        )
 
 
 class Layers(NamedTuple):
@@ -105,23 +123,22 @@ def is_depthwise(groups: int, inputs: int, outputs: int) -> bool:
 
 
 def _layer(x: Tensor, g: Tensor, groups: int, taps: int, sizes: tuple[int, ...]) -> Layer:
-    if max(x.shape[1], g.shape[1], x.shape[2] * taps, g.shape[2]) > MAX_EXTENT:
+    (_, x_positions, x_width), (_, positions, g_width) = x.shape, g.shape
+    if max(x_positions, positions, x_width * taps, g_width) > MAX_EXTENT:
         raise ValueError("on a GPU, a sample may have at most 2**30 positions and 2**30 features")
-    x_strides = sample_stride(x), x.stride(1), x.stride(2)
-    g_strides = sample_stride(g), g.stride(1), g.stride(2)
-    inputs, outputs = x.shape[2] // groups, g.shape[2] // groups
-    return Layer(x, g, *x_strides, *g_strides, g.shape[1], groups, inputs, outputs, taps, sizes)
+    widths = x_width // groups, g_width // groups
+    return Layer(x, g, *strides(x), *strides(g), positions, groups, *widths, taps, sizes)
 
 
 def vector_width(layer: Layer) -> int:
     """The channels that one load may take: 16 bytes' worth at most."""
-    strides = (
+    steps = (
         layer.x_sample_stride,
         layer.x_position_stride,
         layer.g_sample_stride,
         layer.g_position_stride,
     )
-    return math.gcd(16 // layer.x.itemsize, layer.inputs, layer.outputs, *strides)
+    return math.gcd(16 // layer.x.itemsize, layer.inputs, layer.outputs, *steps)
 
 
 @triton.jit

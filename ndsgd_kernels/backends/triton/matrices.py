@@ -2,20 +2,15 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ndsgd_kernels.backends.layout import ROW_MAJOR, transposition
 
-
-class Matrix(NamedTuple):
-    place: int  # in the list
-    tensor: Tensor
-    width: int
-    stride: int
-    swap: tuple[int, int]  # the `transposition` of a row
+# A tensor's place in the list, its address, width and row stride, the `transposition` of a row, and
+# the tensor or its copy. A NamedTuple would double the time that a long list takes.
+Matrix = tuple[int, int, int, int, tuple[int, int], Tensor]
 
 
 def matrices(grads: list[Tensor]) -> dict[tuple[torch.dtype, int], list[Matrix]]:
@@ -24,13 +19,13 @@ def matrices(grads: list[Tensor]) -> dict[tuple[torch.dtype, int], list[Matrix]]
     for place, grad in enumerate(grads):
         if not (width := math.prod(grad.shape[1:])):
             continue
-        if grad.is_contiguous():
-            matrix = Matrix(place, grad, width, width, ROW_MAJOR)
-        elif swap := transposition(grad.shape[1:], grad.stride()[1:]):
-            matrix = Matrix(place, grad, width, grad.stride(0), swap)
-        else:
-            matrix = Matrix(place, grad.contiguous(), width, width, ROW_MAJOR)
-        vector = 16 // grad.itemsize
-        aligned = not (matrix.tensor.data_ptr() % 16 or width % vector or matrix.stride % vector)
-        groups[grad.dtype, vector if aligned else 1].append(matrix)
+        stride, swap = width, ROW_MAJOR
+        if not grad.is_contiguous():
+            if in_place := transposition(grad.shape[1:], grad.stride()[1:]):
+                stride, swap = grad.stride(0), in_place
+            else:
+                grad = grad.contiguous()
+        address, dtype = grad.data_ptr(), grad.dtype
+        vector = 1 if (address | (width | stride) * dtype.itemsize) % 16 else 16 // dtype.itemsize
+        groups[dtype, vector].append((place, address, width, stride, swap, grad))
     return groups

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from ndsgd_kernels.backends.triton import launch
+
 # The interpreter multiplies the bits of bfloat16 as integers, and truncates casts to it.
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(launch.INTERPRETED)
 INF = tl.constexpr(float("inf"))
 
 

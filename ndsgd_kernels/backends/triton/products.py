@@ -1,7 +1,7 @@
 """Each sample's weight gradient XᵀG, a tile at a time: stored, or only squared and summed."""
 
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from ndsgd_kernels.backends.triton.launch import (
 from ndsgd_kernels.backends.triton.layer import (
     Layer,
     Layers,
+    Shape,
     is_depthwise,
     load_gradients,
     load_patches,
@@ -54,50 +55,51 @@ class Plan(NamedTuple):
 
 def layer_squares(layers: Layers) -> Tensor:
     """Each sample's squared norm over the layers, by the Gram form or by the product."""
-    layer = layers.first
-    costs = _product_costs(layer)
-    if "products.depthwise" not in costs:
-        names = with_small(for_dtype("gram", layer.x.dtype))
-        costs |= {name: gram_cost(layer, name) for name in names}
-    return _fastest(layers, costs, "squares", partial(_squares_by, layers))
+    return _fastest(layers, functools.partial(_squares_by, layers), with_gram=True)
 
 
 def layer_grads(layers: Layers, grads: Tensor) -> Tensor:
     """Fill `grads`, stored as [B, inputs, taps, groups·outputs], and return the squared norms."""
-    costs = _product_costs(layers.first)
-    return _fastest(layers, costs, "grads", partial(_grads_by, layers, grads))
+    return _fastest(layers, functools.partial(_grads_by, layers, grads), with_gram=False)
 
 
-def _fastest(
-    layers: Layers, costs: dict[str, int], job: str, run: Callable[[str], Tensor]
-) -> Tensor:
-    layer, names = layers.first, sorted(costs, key=costs.__getitem__)
-    least = costs[names[0]]
+def _fastest(layers: Layers, run: Callable[[str], Tensor], with_gram: bool) -> Tensor:
+    shape = layers.first.shape
+    names, least = rival_tiles(shape, with_gram)
     if least * layers.number < tuning.LEAST_WORK:
         return run(names[0])
-    rivals = [name for name in names if costs[name] <= RIVAL_COST * least]
-    sizes = power_of_two(layer.positions), layer.groups, layer.inputs, layer.outputs
-    problem = job, layer.x.dtype, layers.window, *sizes
-    return run(tuning.choose(rivals, problem, layer.x.device, run))
+    problem = with_gram, layers.window, power_of_two(shape.positions), shape[1:]
+    return run(tuning.choose(names, problem, layers.first.x.device, run))
 
 
-def _product_costs(layer: Layer) -> dict[str, int]:
-    """For one sample, by each tile that suits the layer."""
+@functools.lru_cache(1 << 12)
+def rival_tiles(shape: Shape, with_gram: bool) -> tuple[list[str], int]:
+    """The tiles worth timing, the cheapest by estimate first, and its cost for a sample."""
+    costs = {name: _product_cost(shape, name) for name in _product_tiles(shape)}
+    if with_gram and "products.depthwise" not in costs:
+        costs |= {
+            name: gram_cost(shape, name) for name in with_small(for_dtype("gram", shape.dtype))
+        }
+    names = sorted(costs, key=costs.__getitem__)
+    return [name for name in names if costs[name] <= RIVAL_COST * costs[names[0]]], costs[names[0]]
+
+
+def _product_tiles(layer: Shape) -> list[str]:
+    """Those that suit the layer, the smallest first."""
     if is_depthwise(layer.groups, layer.inputs, layer.outputs):
-        names = ["products.depthwise"]
-    elif layer.taps > 1 and (layer.inputs % 4 or layer.outputs % 4) and layer.x.itemsize < 8:
-        names = ["products.unaligned"]  # each element has an address of its own to hold
-    else:
-        names = with_small(for_dtype("products", layer.x.dtype))
-    costs = {}
-    for name in names:
-        tile, _, tiles = _plan(layer, name)
-        depth = round_up(layer.positions, tile["DEPTH"])
-        costs[name] = tiles * tile_cost(tile["ROWS"], tile["COLUMNS"]) * depth
-    return costs
+        return ["products.depthwise"]
+    if layer.taps > 1 and (layer.inputs % 4 or layer.outputs % 4) and layer.dtype.itemsize < 8:
+        return ["products.unaligned"]  # each element has an address of its own to hold
+    return with_small(for_dtype("products", layer.dtype))
 
 
-def _plan(layer: Layer, name: str) -> Plan:
+def _product_cost(layer: Shape, name: str) -> int:
+    tile, _, tiles = _plan(layer, name)
+    depth = round_up(layer.positions, tile["DEPTH"])
+    return tiles * tile_cost(tile["ROWS"], tile["COLUMNS"]) * depth
+
+
+def _plan(layer: Shape | Layer, name: str) -> Plan:
     rows, columns, groups = layer.taps * layer.inputs, layer.outputs, layer.groups
     depthwise = name == "products.depthwise"
     if depthwise:
@@ -111,7 +113,7 @@ def _squares_by(layers: Layers, name: str) -> Tensor:
     layer = layers.first
     if name.startswith("gram"):
         # The product redoes the unsound samples. Most of its programs end at once, so they are few.
-        plan = _plan(layer, next(iter(_product_costs(layer))))
+        plan = _plan(layer, _product_tiles(layer.shape)[0])
         lanes = splits_to_fill(layer.x.device, len(layer.x), plan.tiles, per_processor=2)
         return _squares(layers, plan, lanes, None, gram_tiles(layers, name))
     plan = _plan(layer, name)

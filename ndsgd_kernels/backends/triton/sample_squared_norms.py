@@ -22,13 +22,12 @@ def pieces(grads: list[Tensor], root: bool) -> Tensor:
     groups = matrices(grads)  # owns the copies that the rows point to
     launches, count = [], 0
     for (dtype, vector), group in groups.items():
-        wide = max(matrix.width for matrix in group) >= WIDE
+        wide = max(width for _, _, width, *_ in group) >= WIDE
         tile = TILES["squares.wide" if wide else "squares.narrow"]
-        rows = []
-        for _, tensor, width, stride, _ in group:
+        rows, blocks = [], cdiv(batch, tile["ROWS"])
+        for _, address, width, stride, _, _ in group:
             parts = cdiv(width, tile["COLUMNS"])
-            programs = parts * cdiv(batch, tile["ROWS"])
-            rows.append((programs, tensor.data_ptr(), width // vector, stride // vector, count))
+            rows.append((parts * blocks, address, width // vector, stride // vector, count))
             count += parts
         launches.append((rows, {"DTYPE": DTYPES[dtype], "VECTOR": vector, "ROOT": root, **tile}))
     out = torch.empty(count, batch, dtype=torch.float64, device=device)

@@ -3,6 +3,7 @@
 A table in device memory would need a copy from the host, which a CUDA graph cannot own.
 """
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import repeat
@@ -19,25 +20,28 @@ DTYPES = {
     torch.float16: tl.float16,
 }
 FEW_ROWS, MOST_ROWS = 2, 32
-# Triton compiles anew when an integer in a tuple changes width, equals 1 or stops dividing by 16.
-# Stored as MARK + 2·value + 1, none ever does.
-MARK = tl.constexpr(1 << 62)
 
 Row = tuple[int, ...]
-Table = tuple[Row, ...]
+
+
+class Table(tuple[Row, ...]):
+    """Rows of (first program, *fields), which reach the kernel as 64-bit integers."""
+
+    def placeholder(self) -> tuple[Row, ...]:
+        """What the kernel is compiled with: Triton specialises on small and on round integers."""
+        return (((1 << 62) + 1,) * len(self[0]),) * len(self)
 
 
 def tables(rows: Sequence[Row], few: int = FEW_ROWS) -> Iterator[tuple[int, Table]]:
-    """(programs, table) for each launch. A row is (its programs, *fields), all in [0, 2⁶¹)."""
+    """(programs, table) for each launch. A row is (its programs, *fields), all in [0, 2⁶³)."""
     length = few if len(rows) <= few else MOST_ROWS
-    mark = MARK.value + 1
     for start in range(0, len(rows), length):
         table, first = [], 0
-        for programs, *fields in rows[start : start + length]:
-            table.append((mark + 2 * first, *[mark + 2 * field for field in fields]))
-            first += programs
-        unreached = (mark + 2 * first, *table[0][1:])
-        yield first, (*table, *[unreached] * (length - len(table)))
+        for row in rows[start : start + length]:
+            table.append((first, *row[1:]))
+            first += row[0]
+        unreached = (first, *rows[0][1:])
+        yield first, Table(table + [unreached] * (length - len(table)))
 
 
 def address_table(units: int, *columns: Sequence[Tensor]) -> Table | None:
@@ -51,6 +55,7 @@ def address_table(units: int, *columns: Sequence[Tensor]) -> Table | None:
     return next(tables(list(rows), few=0))[1]
 
 
+@functools.lru_cache
 def float_fields(value: float) -> tuple[int, int]:
     """A float64 as two fields, for `as_float`."""
     return struct.unpack("<II", struct.pack("<d", value))
@@ -59,13 +64,13 @@ def float_fields(value: float) -> tuple[int, int]:
 @triton.jit
 def find_row(table, program):
     """The row that holds `program`: (its place among the row's programs, *fields)."""
-    row, marked = table[0], 2 * program.to(tl.int64) + 1 + MARK
+    row = table[0]
     for i in tl.static_range(1, len(table)):
-        if table[i][0] <= marked:
+        if table[i][0] <= program:
             row = table[i]
-    fields = (program - ((row[0] - MARK) >> 1).to(tl.int32),)
+    fields = (program - tl.cast(row[0], tl.int32),)
     for i in tl.static_range(1, len(row)):
-        fields += ((row[i] - MARK) >> 1,)
+        fields += (tl.cast(row[i], tl.int64),)
     return fields
 
 

@@ -1,7 +1,7 @@
 """The block sizes, warps and pipeline stages of every kernel. `make gpu-sweep` times alternatives.
 
-One table serves all GPUs: each entry fits the 99 KB of shared memory of sm_86, and compiles without
-spills for sm_80 to sm_120. Nothing may be chosen by the batch size, which would recompile.
+One table serves all GPUs, from sm_80 to sm_120: each entry fits in sm_86's 99 KB of shared memory.
+Nothing may be chosen by the batch size, which would recompile.
 """
 
 import torch
@@ -14,6 +14,7 @@ SMALLEST_BLOCK = 16  # of a tensor-core product
 LOAD_COST = 32  # of an operand's element in multiplications: an estimate, which timing overrules
 # Without a stated limit, ptxas may spill a few registers to reach the next step of occupancy.
 NO_SPILLS = {"maxnreg": 255}
+NEARLY_ALL = {"maxnreg": 248}  # allowed all 255, these spill 8 to 16 bytes on sm_80 or sm_120
 
 
 def _tile(warps: int, stages: int = 1, **blocks: int) -> Tile:
@@ -28,7 +29,7 @@ TILES: dict[str, Tile] = {
     "sum.narrow": _tile(4, ROWS=64, COLUMNS=64),
     "noise": _tile(4, BLOCKS=8),
     "row_products": _tile(4, ROWS=4, COLUMNS=1024),
-    "gram.16": _tile(8, 3, ROWS=128, DEPTH=64),
+    "gram.16": _tile(8, 3, ROWS=128, DEPTH=64) | NEARLY_ALL,
     "gram.16.small": _tile(4, 3, ROWS=64, DEPTH=64),
     "gram.32": _tile(4, 3, ROWS=64, DEPTH=16) | NO_SPILLS,
     "gram.64": _tile(4, 2, ROWS=32, DEPTH=16),
@@ -48,8 +49,7 @@ TILES: dict[str, Tile] = {
     "embedding": _tile(4, ROWS=32, COLUMNS=64),
     "pack": _tile(4, ROWS=32, COLUMNS=64),
     "filter.narrow": _tile(4, 3, ROWS=64, COLUMNS=128, DEPTH=64),
-    # Allowed all 255 registers, Triton 3.6 spills 16 bytes of this one on sm_80.
-    "filter.wide": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64) | {"maxnreg": 248},
+    "filter.wide": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64) | NEARLY_ALL,
     "threshold": _tile(4, ELEMENTS=2048),
     "select.32": _tile(4, ROWS=4, COLUMNS=32, DEPTH=32) | NO_SPILLS,
     "select.64": _tile(8, ROWS=4, COLUMNS=32, DEPTH=16) | NO_SPILLS,
@@ -61,7 +61,8 @@ def fitted(name: str, **extents: int) -> Tile:
     """The named tile, with blocks cut down to the extents that they have to cover."""
     tile = TILES[name].copy()
     for block, extent in extents.items():
-        tile[block] = min(tile[block], max(SMALLEST_BLOCK, power_of_two(extent)))
+        if extent < tile[block]:
+            tile[block] = min(tile[block], max(SMALLEST_BLOCK, power_of_two(extent)))
     return tile
 
 

@@ -21,7 +21,7 @@ def weighted_sum(
 ) -> list[Tensor]:
     """With `state`, the sums also get std·z, with z counted through them in their order."""
     sums = empty_sums(grads)
-    offsets = [0, *itertools.accumulate(total.numel() for total in sums)]
+    offsets = [0, *itertools.accumulate(map(Tensor.numel, sums))]
     arguments = (
         weights.contiguous(),
         len(weights),
@@ -29,15 +29,13 @@ def weighted_sum(
         state if state is None else state.contiguous(),
     )
     for (dtype, vector), group in matrices(grads).items():
-        tile = TILES["sum.wide" if sum(matrix.width for matrix in group) >= WIDE else "sum.narrow"]
-        rows = [
-            (
-                cdiv(width, tile["COLUMNS"]),
-                *(tensor.data_ptr(), width // vector, stride // vector, *swap),
-                *(sums[place].data_ptr(), offsets[place]),
+        rows, columns = [], sum(width for _, _, width, *_ in group)
+        tile = TILES["sum.wide" if columns >= WIDE else "sum.narrow"]
+        for place, address, width, stride, swap, _ in group:
+            source = address, width // vector, stride // vector, *swap
+            rows.append(
+                (cdiv(width, tile["COLUMNS"]), *source, sums[place].data_ptr(), offsets[place])
             )
-            for place, tensor, width, stride, swap in group
-        ]
         constants = {"DTYPE": DTYPES[dtype], "VECTOR": vector, **tile}
         for programs, table in tables(rows):
             launch(_weighted_sum, programs, weights.device, table, *arguments, **constants)

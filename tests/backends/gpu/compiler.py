@@ -16,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ndsgd_kernels.backends.triton import launch
 from tests.backends.gpu import stub_driver, workloads
 from tests.backends.gpu.workloads import WORKLOADS, prepare, tiles_used
 
@@ -40,12 +41,12 @@ class AbsentGpu:
 def compile_instead_of_launching(arch):
     """From now on a launch only compiles its kernel, and adds it to the list returned."""
     triton.runtime.driver.set_active(AbsentGpu(arch))
-    compiled, run = [], triton.JITFunction.run
+    compiled = []
 
-    def compile_only(kernel, *args, warmup, **kwargs):
-        compiled.append(run(kernel, *args, warmup=True, **kwargs))
+    def compile_only(kernel, programs, index, args, constants):
+        compiled.append(launch.compile_for(kernel, args, constants))
 
-    triton.JITFunction.run = compile_only
+    launch.start = compile_only
     return compiled
 
 

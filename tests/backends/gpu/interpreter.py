@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import warnings
 from collections import defaultdict
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 from ndsgd_kernels.backends.triton.tiles import TILES
@@ -18,6 +21,11 @@ SHIPPED_TILES = copy.deepcopy(TILES)
 # The interpreter's time goes by the number of programs, not by their size, so most tests run with
 # these larger blocks. test_tiles.py runs the shipped ones.
 QUICK_BLOCKS = {
+    **{
+        name: {"DEPTH": 64}
+        for name in TILES
+        if name.startswith(("gram", "products", "outer")) and "depthwise" not in name
+    },
     "select.32": {"ROWS": 64, "COLUMNS": 64},
     "select.64": {"ROWS": 64, "COLUMNS": 64},
     "filter.narrow": {"ROWS": 128},
@@ -36,7 +44,38 @@ def tf32(values):
     return (np.ascontiguousarray(values).view(np.uint32) & 0xFFFFE000).view(np.float32)
 
 
+def remember_types():
+    """Triton builds a result's type and shape anew for every operation, in half of its time."""
+    make_block, make_tensor = tl.block_type.__init__, tl.tensor.__init__
+    numpy_type, broadcast = interpreter._get_np_dtype, TritonSemantic.broadcast_impl_value
+    blocks, tensors, numpy_types = {}, {}, {}
+
+    def block(self, element, shape):
+        if (key := (element.name, *map(operator.index, shape))) not in blocks:
+            make_block(self, element, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def to_numpy(type):
+        if type.name not in numpy_types:
+            numpy_types[type.name] = numpy_type(type)
+        return numpy_types[type.name]
+
+    def broadcast_unlike(semantic, a, b):
+        return (a, b) if a.type.name == b.type.name else broadcast(semantic, a, b)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor
+    interpreter._get_np_dtype, TritonSemantic.broadcast_impl_value = to_numpy, broadcast_unlike
+
+
 def install():
+    remember_types()
     for name, blocks in QUICK_BLOCKS.items():
         TILES[name] |= blocks
     builder = interpreter.interpreter_builder

@@ -20,6 +20,7 @@ from triton.backends.nvidia import driver as nvidia
 from triton.runtime.cache import get_cache_manager
 
 from ndsgd_kernels import backends
+from ndsgd_kernels.backends.triton import launch
 from ndsgd_kernels.ops import routing
 
 ROOT = Path(__file__).parents[3]
@@ -40,9 +41,9 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
-def run_module(module, *arguments, **variables):
+def run_module(module, *arguments):
     """The output of `python -m module` in a process that does not interpret and sees no GPU."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""} | variables
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", module, *map(str, arguments)]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -53,7 +54,7 @@ def has_real_driver():
     return ctypes.util.find_library("cuda") is not None
 
 
-def _library():
+def build():
     """Kept in Triton's cache, whose own builds are keyed by the library's folder."""
     cache = get_cache_manager(hashlib.sha256(SOURCE.read_bytes()).hexdigest())
     if not (path := cache.get_file("libcuda.so.1")):
@@ -67,7 +68,7 @@ def _library():
 def install(arch=90):
     """From now on meta tensors stand for a GPU's, and the ops launch their Triton kernels."""
     torch.cuda.is_available()  # so that CUDA's runtime gives up before it can meet the stub
-    path = _library()
+    path = build()
     library = ctypes.CDLL(str(path))
     triton.knobs.nvidia.libcuda_path = str(path.parent)
     driver = nvidia.CudaDriver()
@@ -86,34 +87,37 @@ def check_launches(library):
 
     Returns a list that each launch adds its compiled kernel to.
     """
-    kernels, received, run = [], [], triton.JITFunction.run
+    kernels, received, start = [], [], launch.start
 
     def address(tensor):
         """A meta tensor has none of its own."""
         return (tensor.untyped_storage()._cdata << 8) + tensor.storage_offset() * tensor.itemsize
 
-    @ctypes.CFUNCTYPE(None, ctypes.POINTER(LaunchConfig), ctypes.POINTER(ctypes.c_void_p))
-    def on_launch(config, parameters):
+    @ctypes.CFUNCTYPE(
+        None, ctypes.POINTER(LaunchConfig), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p)
+    )
+    def on_launch(config, function, parameters):
         codes = enumerate(_parameter_formats(kernels[-1]))
         values = [ctypes.string_at(parameters[i], struct.calcsize(code)) for i, code in codes]
-        received.append((config[0].grid[:], config[0].block[:], config[0].stream, values))
+        received.append((function, config[0].grid[:], config[0].block[:], config[0].stream, values))
 
-    def checked_run(function, *args, grid, warmup, **kwargs):
-        kernels.append(kernel := run(function, *args, grid=grid, warmup=True, **kwargs))
-        named = dict(zip(function.arg_names, args, strict=False)) | kwargs
-        passed = tuple(named[name] for name in function.arg_names)
+    def checked_start(source, programs, index, args, constants):
+        # Triton's own choice of the compiled kernel, which `start` must arrive at too.
+        kernels.append(kernel := launch.compile_for(source, args, constants))
+        named = dict(zip(source.arg_names, args, strict=False)) | constants
+        passed = tuple(named[name] for name in source.arg_names)
         values = [*_flatten(passed, tuple(kernel.src.signature.values())), *SCRATCH_POINTERS]
         pairs = zip(_parameter_formats(kernel), values, strict=True)
-        expected = [struct.pack(code, value) for code, value in pairs]  # raises if one is too wide
+        packed = [struct.pack(code, value) for code, value in pairs]  # raises if one is too wide
         received.clear()
-        run(function, *args, grid=grid, warmup=False, **kwargs)
-        threads = 32 * kernel.metadata.num_warps
-        assert received == [([*grid, 1, 1], [threads, 1, 1], STREAM, expected)], kernel.name
+        start(source, programs, index, args, constants)
+        block = [32 * kernel.metadata.num_warps, 1, 1]
+        assert received == [(kernel.function, [programs, 1, 1], block, STREAM, packed)], kernel.name
 
     torch.Tensor.data_ptr = address
     library.watch_launches(on_launch)
-    checked_run.callback = on_launch  # keeps it alive
-    triton.JITFunction.run = checked_run
+    checked_start.callback = on_launch  # keeps it alive
+    launch.start = checked_start
     return kernels
 
 

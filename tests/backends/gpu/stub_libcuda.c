@@ -1,13 +1,15 @@
 // Enough of libcuda for Triton to load and launch its kernels. A launch runs nothing.
 #include <cuda.h>
 
-static void (*on_launch)(const CUlaunchConfig*, void** parameters);
+typedef void (*Watcher)(const CUlaunchConfig*, CUfunction, void** parameters);
+static Watcher on_launch;
+static size_t functions;
 
-void watch_launches(void (*callback)(const CUlaunchConfig*, void**)) { on_launch = callback; }
+void watch_launches(Watcher watcher) { on_launch = watcher; }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** parameters,
                           void** extra) {
-  if (on_launch) on_launch(config, parameters);
+  if (on_launch) on_launch(config, f, parameters);
   return CUDA_SUCCESS;
 }
 
@@ -33,7 +35,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction* f, CUmodule module, const char* name) {
-  *f = (CUfunction)1;
+  *f = (CUfunction)++functions;
   return CUDA_SUCCESS;
 }
 

@@ -55,12 +55,12 @@ def test_noise_in_every_layout_and_at_any_offset(gpu, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("positions", "m", "n", "form"),
-    [(130, 400, 520, "gram"), (5, 70, 33, "gram"), (150, 130, 20, "product"), (0, 3, 4, "gram")],
+    [(130, 400, 520, "gram"), (5, 70, 33, "gram"), (150, 130, 20, "products"), (0, 3, 4, "gram")],
 )
 def test_both_forms_of_outer_squared_norms(gpu, dtype, positions, m, n, form, monkeypatch):
     from ndsgd_kernels.backends.triton import products
 
-    monkeypatch.setattr(products, "gram_cost", lambda *_: -1 if form == "gram" else 1 << 60)
+    monkeypatch.setattr(products, "rival_tiles", lambda *_: ([f"{form}.{8 * dtype.itemsize}"], 0))
     if dtype == torch.float64:
         positions, m, n = positions // 2, m // 3, n // 3
     a, g = (torch.randn(2, positions, width, dtype=dtype) for width in (m, n))

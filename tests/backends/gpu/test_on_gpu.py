@@ -1,6 +1,5 @@
 """What only a GPU can show: races at real sizes, streams, devices, graphs and 64-bit offsets."""
 
-
 import pytest
 import torch
 

@@ -11,10 +11,10 @@ from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
-from triton.runtime import KernelInterface
 
 import ndsgd_kernels as nk
 from ndsgd_kernels.backends import PACKAGES
+from ndsgd_kernels.backends.triton import launch
 from ndsgd_kernels.backends.triton.tiles import TILES
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -116,8 +116,24 @@ WORKLOADS = {
     "list-sums": (sums, 64, [768] * 40),
     "noise": (lambda count, dtype: noise([768 * 3072] * count, dtype), 24, F32),
     "linear-rows": (linear, 128, 1, 784, 1024, F32),
-    "linear-rows-grouped": (partial(like_layers, "grouped_squared_norms"), 128, 6, 1, 512, 512, BF16),
-    "linear-gram-bf16": (partial(like_layers, "grouped_squared_norms"), 16, 12, 197, 768, 3072, BF16),
+    "linear-rows-grouped": (
+        partial(like_layers, "grouped_squared_norms"),
+        128,
+        6,
+        1,
+        512,
+        512,
+        BF16,
+    ),
+    "linear-gram-bf16": (
+        partial(like_layers, "grouped_squared_norms"),
+        16,
+        12,
+        197,
+        768,
+        3072,
+        BF16,
+    ),
     "linear-gram-f32": (linear, 32, 128, 256, 1024, F32),
     "linear-gram-f64": (linear, 32, 64, 256, 256, F64),
     "linear-gram-odd": (linear, 8, 256, 768, 50257, BF16),
@@ -172,16 +188,13 @@ def results(call, backend="triton"):
 
 def tiles_used(call):
     """Run `call` and return the names of the tiles that it launches with."""
-    used, launcher = set(), KernelInterface.__getitem__
+    used, start = set(), launch.start
 
-    def noting(kernel, grid):
-        def launch(*args, tile_name, **kwargs):
-            used.add(tile_name)
-            return launcher(kernel, grid)(*args, **kwargs)
-
-        return launch
+    def noting(kernel, programs, index, args, constants):
+        used.add(constants.pop("tile_name"))
+        start(kernel, programs, index, args, constants)
 
     named = {name: tile | {"tile_name": name} for name, tile in TILES.items()}
-    with mock.patch.dict(TILES, named), mock.patch.object(KernelInterface, "__getitem__", noting):
+    with mock.patch.dict(TILES, named), mock.patch.object(launch, "start", noting):
         call()
     return used
