@@ -25,6 +25,8 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 CUDA_MODULE = "ndsgd_kernels.backends.cuda._native"
 CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
 NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=CUDA_BIN)
+# Machine code from V100 to Blackwell, as far as this nvcc has it. Later GPUs compile the PTX.
+CUDA_ARCHITECTURES = ("70", "75", "80", "90", "100", "120")
 
 
 def sources(folder: str, pattern: str) -> list[str]:
@@ -53,7 +55,7 @@ def cuda_extension() -> Pybind11Extension:
         depends=[*sources("csrc/cuda", "*.h"), "csrc/philox.h"],
         include_dirs=["csrc", sysconfig.get_path("include")],
         cxx_std=17,
-        optional=True,
+        optional=os.environ.get("NDSGD_REQUIRE_CUDA") != "1",
     )
 
 
@@ -64,14 +66,16 @@ class Build(build_ext):
         if not (self.force or newer_group(ext.sources + ext.depends, str(library))):
             return
         library.parent.mkdir(parents=True, exist_ok=True)
-        command = [
-            *(NVCC, "-shared", "-std=c++17", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden"),
-            # Machine code for Ampere to Hopper, and PTX for whatever follows.
-            "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]",
-            *(f"-I{folder}" for folder in ext.include_dirs),
-            *(*ext.sources, "-o", str(library)),
-        ]
         try:
+            known = subprocess.check_output([NVCC, "--list-gpu-code"], text=True).split()
+            machines = [arch for arch in CUDA_ARCHITECTURES if f"sm_{arch}" in known]
+            command = [
+                *(NVCC, "-shared", "-std=c++17", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden"),
+                *(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in machines),
+                "-gencode=arch=compute_90,code=compute_90",
+                *(f"-I{folder}" for folder in ext.include_dirs),
+                *(*ext.sources, "-o", str(library)),
+            ]
             subprocess.run(command, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise CompileError(error) from error
