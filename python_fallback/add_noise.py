@@ -61,10 +61,16 @@ def gaussian(offset: int, count: int, state: Tensor, blocks_at_once: int = 4096)
 
 
 def add_noise(
-    tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
+    tensors: list[Tensor],
+    scales: list[float],
+    stds: list[float],
+    offsets: list[int],
+    state: Tensor,
+    strength: Tensor | None = None,
 ) -> None:
     for tensor, scale, std, offset in zip(tensors, scales, stds, offsets, strict=True):
         result = scale * tensor.to(widest(tensor.device))
         if std:
-            result += std * gaussian(offset, tensor.numel(), state).view(tensor.shape).to(result)
+            noise = std * gaussian(offset, tensor.numel(), state).view(tensor.shape).to(result)
+            result += noise if strength is None else strength * noise
         tensor.copy_(result)

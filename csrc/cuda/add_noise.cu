@@ -23,10 +23,11 @@ struct Table {
 };
 
 template <class T, class Acc>
-__host__ __device__ void update(const NoiseTarget& target, int64_t thread, const int64_t* state) {
+__host__ __device__ void update(const NoiseTarget& target, int64_t thread, NoiseSource source) {
   const int64_t block = thread / philox::kLanes, lane = thread % philox::kLanes;
   const int64_t first = block * philox::kBlock + lane - target.offset % philox::kBlock;
-  if (first >= target.count) return;
+  const Acc scale = target.scale, std = Acc(target.std) * (source.strength ? *source.strength : 1);
+  if (first >= target.count || (std == 0 && scale == 1)) return;
 
   // All the loads are issued first, so that they are in flight while the noise is drawn.
   T* elements[kPerThread];
@@ -43,17 +44,16 @@ __host__ __device__ void update(const NoiseTarget& target, int64_t thread, const
   for (int i = 0; i < kPerThread; ++i) values[i] = elements[i] ? Acc(*elements[i]) : 0;
 
   float z[kPerThread] = {};
-  if (target.std != 0) {
+  if (std != 0) {
     const int64_t counter = target.offset / philox::kBlock * philox::kLanes + thread;
-    philox::normals(counter, state[0], state[1], z);
+    philox::normals(counter, source.state[0], source.state[1], z);
   }
-  const Acc scale = target.scale, std = target.std;
   for (int i = 0; i < kPerThread; ++i)
     if (elements[i]) *elements[i] = T(scale * values[i] + std * z[i]);
 }
 
 __host__ __device__ void run_thread(const Table& table, unsigned block, unsigned thread,
-                                    const int64_t* state) {
+                                    NoiseSource source) {
   int row = 0;
   for (int last = table.rows - 1; row < last;) {
     const int middle = (row + last) / 2;
@@ -67,19 +67,19 @@ __host__ __device__ void run_thread(const Table& table, unsigned block, unsigned
   const int64_t index = int64_t{block - (row ? table.end_block[row - 1] : 0)} * kThreads + thread;
   switch (target.dtype) {
     case DType::kFloat32:
-      return update<float, float>(target, index, state);
+      return update<float, float>(target, index, source);
     case DType::kFloat64:
-      return update<double, double>(target, index, state);
+      return update<double, double>(target, index, source);
     case DType::kBFloat16:
-      return update<__nv_bfloat16, float>(target, index, state);
+      return update<__nv_bfloat16, float>(target, index, source);
     case DType::kFloat16:
-      return update<__half, float>(target, index, state);
+      return update<__half, float>(target, index, source);
   }
 }
 
 __global__ void __launch_bounds__(kThreads)
-    add_noise_kernel(const __grid_constant__ Table table, const int64_t* state) {
-  run_thread(table, blockIdx.x, threadIdx.x, state);
+    add_noise_kernel(const __grid_constant__ Table table, NoiseSource source) {
+  run_thread(table, blockIdx.x, threadIdx.x, source);
 }
 
 // Calls launch(table, blocks) until every target has been in a table.
@@ -103,20 +103,20 @@ void check(cudaError_t status) {
 
 }  // namespace
 
-void add_noise(const std::vector<NoiseTarget>& targets, const int64_t* state, int device,
+void add_noise(const std::vector<NoiseTarget>& targets, NoiseSource source, int device,
                void* stream) {
   check(cudaSetDevice(device));
   for_each_table(targets, [&](const Table& table, unsigned blocks) {
-    add_noise_kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(table, state);
+    add_noise_kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(table, source);
     check(cudaGetLastError());
   });
 }
 
-void add_noise_on_host(const std::vector<NoiseTarget>& targets, const int64_t* state) {
+void add_noise_on_host(const std::vector<NoiseTarget>& targets, NoiseSource source) {
   for_each_table(targets, [&](const Table& table, unsigned blocks) {
     for (unsigned block = 0; block < blocks; ++block)
       for (unsigned thread = 0; thread < kThreads; ++thread)
-        run_thread(table, block, thread, state);
+        run_thread(table, block, thread, source);
   });
 }
 

@@ -17,12 +17,18 @@ struct NoiseTarget {
   double scale, std;
 };
 
-// Enqueues the work on `stream` of `device`. `state` points to (seed, step) on that device.
-void add_noise(const std::vector<NoiseTarget>& targets, const int64_t* state, int device,
+// Both are on the device, so that a replayed CUDA graph reads their new values.
+struct NoiseSource {
+  const int64_t* state;   // (seed, step)
+  const float* strength;  // multiplies every std; null for 1
+};
+
+// Enqueues the work on `stream` of `device`.
+void add_noise(const std::vector<NoiseTarget>& targets, NoiseSource source, int device,
                void* stream);
 
 // Runs the same threads one after another on host memory, so that they can be tested anywhere.
-void add_noise_on_host(const std::vector<NoiseTarget>& targets, const int64_t* state);
+void add_noise_on_host(const std::vector<NoiseTarget>& targets, NoiseSource source);
 
 // Why the kernel cannot run on `device`, or null if it can.
 const char* obstacle(int device);

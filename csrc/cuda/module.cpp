@@ -22,13 +22,18 @@ std::vector<NoiseTarget> targets(const std::vector<Row>& rows) {
   return result;
 }
 
-void add_noise(const std::vector<Row>& rows, uintptr_t state, int device, uintptr_t stream) {
-  nk::cuda::add_noise(targets(rows), reinterpret_cast<const int64_t*>(state), device,
+nk::cuda::NoiseSource source(uintptr_t state, uintptr_t strength) {
+  return {reinterpret_cast<const int64_t*>(state), reinterpret_cast<const float*>(strength)};
+}
+
+void add_noise(const std::vector<Row>& rows, uintptr_t state, uintptr_t strength, int device,
+               uintptr_t stream) {
+  nk::cuda::add_noise(targets(rows), source(state, strength), device,
                       reinterpret_cast<void*>(stream));
 }
 
-void add_noise_on_host(const std::vector<Row>& rows, uintptr_t state) {
-  nk::cuda::add_noise_on_host(targets(rows), reinterpret_cast<const int64_t*>(state));
+void add_noise_on_host(const std::vector<Row>& rows, uintptr_t state, uintptr_t strength) {
+  nk::cuda::add_noise_on_host(targets(rows), source(state, strength));
 }
 
 }  // namespace

@@ -52,7 +52,7 @@ def direct(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     lists = [place for place, kind in enumerate(kinds) if kind == "List[Tensor]"]
 
     def call_op(*args: Any) -> Any:
-        tensors = [args[place] for place in singles if args[place] is not None]
+        tensors = [args[i] for i in singles if i < len(args) and args[i] is not None]
         for place in lists:
             tensors += args[place]
         return (run if is_unobserved(tensors) else op)(*args)

@@ -32,6 +32,15 @@ def test_the_stream_never_changes(device):
     assert noise(100, 1, 2, device=device)[3::16].tolist() == pytest.approx(expected, abs=2e-6)
 
 
+@pytest.mark.parametrize("strength", [0.0, 0.25])
+def test_a_strength_on_the_device_multiplies_every_std(device, strength):
+    tensors, state = torch.ones(2, 50, device=device), torch.tensor([1, 0], device=device)
+    strength = torch.tensor(strength, device=device)
+    add_noise(list(tensors), [1.0, 0.5], [2.0, 2.0], [0, 50], state, strength)
+    drawn = 2 * strength * noise(100, device=device).view(2, 50)
+    assert_rounded(tensors, drawn + drawn.new_tensor([[1.0], [0.5]]), torch.float32)
+
+
 @each_dtype
 @each_layout
 def test_scales_and_adds_by_logical_index(device, dtype, layout):

@@ -8,10 +8,16 @@ DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.floa
 
 
 def add_noise(
-    tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
+    tensors: list[Tensor],
+    scales: list[float],
+    stds: list[float],
+    offsets: list[int],
+    state: Tensor,
+    strength: Tensor | None = None,
 ) -> None:
     """CPU tensors run the kernel's threads on the host, which is how it is tested without a GPU."""
     state = state.contiguous()
+    pointers = state.data_ptr(), 0 if strength is None else strength.data_ptr()
     with in_place(tensors) as targets:
         rows = [
             (target.data_ptr(), DTYPE_CODES[target.dtype], target.numel(), *swap, *settings)
@@ -20,6 +26,6 @@ def add_noise(
         if state.is_cuda:
             with torch.cuda.device(state.device):
                 stream = torch.cuda.current_stream().cuda_stream
-                native().add_noise(rows, state.data_ptr(), state.device.index, stream)
+                native().add_noise(rows, *pointers, state.device.index, stream)
         else:
-            native().add_noise_on_host(rows, state.data_ptr())
+            native().add_noise_on_host(rows, *pointers)

@@ -8,7 +8,12 @@ VALUES_AT_ONCE = 1 << 23
 
 
 def add_noise(
-    tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
+    tensors: list[Tensor],
+    scales: list[float],
+    stds: list[float],
+    offsets: list[int],
+    state: Tensor,
+    strength: Tensor | None = None,
 ) -> None:
     ends = [offset + tensor.numel() for offset, tensor in zip(offsets, tensors, strict=True)]
     start, drawn = 0, state[:0]
@@ -26,6 +31,8 @@ def add_noise(
                     offset,
                     gaussian(offset, reach - offset, state, VALUES_AT_ONCE // BLOCK),
                 )
+                if strength is not None:
+                    drawn.mul_(strength)
             result.add_(drawn[offset - start : end - start].view(tensor.shape), alpha=stds[place])
         if result is not tensor:
             tensor.copy_(result)

@@ -21,7 +21,12 @@ from ndsgd_kernels.backends.triton.tiles import TILES
 
 
 def add_noise(
-    tensors: list[Tensor], scales: list[float], stds: list[float], offsets: list[int], state: Tensor
+    tensors: list[Tensor],
+    scales: list[float],
+    stds: list[float],
+    offsets: list[int],
+    state: Tensor,
+    strength: Tensor | None = None,
 ) -> None:
     tile, state, groups = TILES["noise"], state.contiguous(), defaultdict(list)
     block_size = BLOCK.value
@@ -34,14 +39,27 @@ def add_noise(
             groups[target.dtype].append(row)
         for dtype, rows in groups.items():
             for programs, table in tables(rows):
-                launch(_add_noise, programs, state.device, table, state, DTYPES[dtype], **tile)
+                launch(
+                    _add_noise,
+                    programs,
+                    state.device,
+                    table,
+                    state,
+                    strength,
+                    DTYPES[dtype],
+                    **tile,
+                )
 
 
-@triton.jit(do_not_specialize_on_alignment=["state"])
-def _add_noise(table, state, DTYPE: tl.constexpr, BLOCKS: tl.constexpr):
+@triton.jit(do_not_specialize_on_alignment=["state", "strength"])
+def _add_noise(table, state, strength, DTYPE: tl.constexpr, BLOCKS: tl.constexpr):
     row = find_row(table, tl.program_id(0))
     program, address, count, swap_rows, swap_columns, first_block, skipped = row[:7]
     scale, std = as_float(row[7], row[8]), as_float(row[9], row[10])
+    if strength is not None:
+        std *= tl.load(strength)
+    if (std == 0) & (scale == 1):
+        return
     block = program.to(tl.int64) * BLOCKS
     index = block * BLOCK - skipped + tl.arange(0, BLOCKS * BLOCK)
     inside = (index >= 0) & (index < count)

@@ -20,13 +20,13 @@ BUILT = importlib.util.find_spec(f"{cuda.__name__}._native") is not None
 needs_build = pytest.mark.skipif(not BUILT, reason="the CUDA extension was not built")
 
 
-def check(tensors, offsets):
+def check(tensors, offsets, *strength):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     ours, state = [moved(tensor, device) for tensor in tensors], torch.tensor([-3, 1 << 40])
-    scales = [0.1 * (1 + i % 3) for i in range(len(tensors))]
+    scales = [0.5 * (1 + i % 3) for i in range(len(tensors))]
     stds = [1.5 * (i % 9 != 8) for i in range(len(tensors))]
-    add_noise(ours, scales, stds, offsets, state.to(device))
-    reference(tensors, scales, stds, offsets, state)
+    add_noise(ours, scales, stds, offsets, *(each.to(device) for each in (state, *strength)))
+    reference(tensors, scales, stds, offsets, state, *strength)
     for got, expected in zip(ours, tensors, strict=True):
         torch.testing.assert_close(got.cpu(), expected, rtol=TOLERANCE[got.dtype], atol=1e-5)
 
@@ -39,20 +39,28 @@ def test_nvcc_compiles_the_kernel_without_spills(tmp_path):
     assert result.returncode == 0, result.stderr.decode()
 
 
-def test_a_failing_nvcc_does_not_fail_the_build(tmp_path):
+@pytest.mark.parametrize("required", [False, True])
+def test_a_failing_nvcc_fails_the_build_only_if_cuda_is_required(tmp_path, required):
     pytest.importorskip("pybind11")
     (tmp_path / "nvcc").symlink_to(shutil.which("false"))
     settings = {"NDSGD_BUILD_TARGETS": "cuda", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    settings["NDSGD_REQUIRE_CUDA"] = str(int(required))
     command = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
-    assert b'cuda._native" failed' in result.stdout + result.stderr
+    assert bool(result.returncode) == required, result.stderr.decode()
+    assert b"returned non-zero exit status" in result.stdout + result.stderr
 
 
 @needs_build
 def test_every_dtype_layout_and_offset_in_one_launch():
     tensors = [tensor for dtype in TOLERANCE for tensor in layouts(70, dtype=dtype)]
     check(tensors, [0, 127, 1 << 62, (1 << 36) - 50, 3, 5, 128] * len(TOLERANCE))
+
+
+@needs_build
+@pytest.mark.parametrize("strength", [0.0, 0.25])
+def test_a_strength_on_the_device(strength):
+    check([torch.randn(300), torch.randn(5)], [0, 300], torch.tensor(strength))
 
 
 @needs_build

@@ -52,7 +52,7 @@ def sums(batch, widths):
 
 def noise(widths, dtype):
     tensors, ones = [torch.randn(width, dtype=dtype) for width in widths], [1.0] * len(widths)
-    return Call("add_noise", tensors, ones, ones, list(widths), torch.arange(2))
+    return Call("add_noise", tensors, ones, ones, list(widths), torch.arange(2), torch.tensor(0.5))
 
 
 def linear(batch, positions, m, n, dtype):
