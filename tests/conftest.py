@@ -7,10 +7,13 @@ import torch
 
 import ndsgd_kernels as nk
 from ndsgd_kernels.backends import cpu
+from tests.backends.gpu.hardware import suits_triton
 
 MOST_POISONED_BYTES = 1 << 28  # tests of 64-bit offsets rely on memory that is never touched
 
-if not torch.cuda.is_available():
+if torch.cuda.is_available():
+    torch.backends.cudnn.allow_tf32 = False  # on by default, and good to 1e-3 only
+else:
     os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton"):
         importlib.import_module("tests.backends.gpu.interpreter").install()
@@ -71,6 +74,8 @@ def poisoned(monkeypatch):
 def device(device_backend, request):
     """Runs the test on each backend and instruction set, and gives the device for its tensors."""
     name, _, target = device_backend.partition("-")
+    if name == "triton" and not suits_triton():
+        pytest.skip("the Triton kernels do not serve this GPU")
     if "compil" not in request.node.name:  # Dynamo knows torch's functions by their identity
         request.getfixturevalue("poisoned")
     with ExitStack() as stack:

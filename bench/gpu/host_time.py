@@ -57,7 +57,10 @@ def cheap_meta_kernels():
         return x.new_empty(len(x), len(weight), *(size // stride[0] for size in x.shape[2:]))
 
     def convolution_backward(grad, x, weight, *settings):
-        return tuple(like(t) if w else None for t, w in zip((x, weight, weight[:, 0, 0, 0]), settings[-1], strict=True))
+        return tuple(
+            like(t) if w else None
+            for t, w in zip((x, weight, weight[:, 0, 0, 0]), settings[-1], strict=True)
+        )
 
     def attention(query, *_, **__):
         return like(query), query.new_empty(query.shape[:3])

@@ -4,16 +4,27 @@ import pytest
 import torch
 
 import ndsgd_kernels as nk
+from ndsgd_kernels.backends import choose, info
 from tests.backends.gpu.compare import assert_agree
+from tests.backends.gpu.hardware import expected_backends, suits_triton
 from tests.backends.gpu.steps import MODELS, clipped_step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytest.importorskip("triton")
+from ndsgd_kernels.backends.triton import tuning  # noqa: E402
 from tests.backends.gpu.workloads import WORKLOADS, prepare, results  # noqa: E402
 
 REPEATS = 25
+needs_triton = pytest.mark.skipif(not suits_triton(), reason="Triton does not serve this GPU")
 
 
+def test_the_best_backend_serves():
+    print(info.describe())
+    device = torch.device("cuda", 0)
+    assert {op: choose(op, device)[0] for op in info.OPS} == expected_backends()
+
+
+@needs_triton
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_real_sizes_match_the_reference_every_time(name):
     call = prepare(name, "cuda")
@@ -39,6 +50,19 @@ def test_real_sizes_match_the_reference_every_time(name):
     rival.synchronize()
 
 
+@needs_triton
+@pytest.mark.parametrize("name", ["linear-gram-bf16", "linear-product-f16", "outer-f16"])
+def test_tuning_keeps_the_result(name, monkeypatch):
+    call = prepare(name, "cuda")
+    monkeypatch.setenv("NDSGD_AUTOTUNE", "0")
+    expected = results(call)
+    monkeypatch.setenv("NDSGD_AUTOTUNE", "1")
+    monkeypatch.setattr(tuning, "FILE", "test.txt")  # other tests share the GPU and skew the times
+    monkeypatch.setattr(tuning, "_chosen", {})
+    assert_agree(results(call), expected, None if expected[0].itemsize == 2 else 5e-5)
+    assert tuning._chosen
+
+
 def test_offsets_past_two_to_the_31():
     if torch.cuda.mem_get_info()[0] < 10 << 30:
         pytest.skip("needs 10 GB")
@@ -51,6 +75,7 @@ def test_offsets_past_two_to_the_31():
     assert (distances.tolist(), indices.tolist()) == ([[0, 5]], [[len(rows) - 1, 0]])
 
 
+@needs_triton
 @pytest.mark.parametrize("name", ["linear-gram-f32", "outer-f32", "conv-grads-f32", "lid"])
 def test_tf32_flags_change_nothing(name):
     call, usual = prepare(name, "cuda"), torch.get_float32_matmul_precision()
@@ -109,11 +134,11 @@ def captured(run):
         return graph, run()
 
 
-@pytest.mark.parametrize("noise", ["cuda", "triton"])
+@pytest.mark.parametrize("noise", ["cuda", "triton", "portable"])
 @pytest.mark.parametrize("name", MODELS)
 def test_each_replay_of_a_step_is_the_next_eager_step(name, noise):
-    if noise == "cuda" and nk.backends.choose("add_noise", torch.device("cuda", 0))[0] != "cuda":
-        pytest.skip("the CUDA extension is not in use")
+    if noise != "portable" and not (suits_triton() and noise in expected_backends().values()):
+        pytest.skip(f"the {noise} backend is not in use")
     (eager, eager_step), (model, step) = clipped_step(name, "cuda"), clipped_step(name, "cuda")
     with nk.backend(noise):
         eager_step()

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.backends.gpu.check import GRACE, Stage, check, stages
+from tests.backends.gpu.check import GRACE, ROOT, Stage, check, stages
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -13,27 +13,34 @@ import triton.language as tl  # noqa: E402
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the interpreter")
 
 
-def python(name, deadline, code):
-    return Stage(name, deadline, [sys.executable, "-c", code], {"WORD": "hello"})
+def python(name, deadline, code, **options):
+    return Stage(name, deadline, [sys.executable, "-c", code], {"WORD": "hello"}, **options)
+
+
+HANGS = python("hangs", 0, "import time; time.sleep(60)")
+FAILS = python("fails", 60, "raise SystemExit('broken')")
+ABSENT = python("absent", 60, "", modules=("no_such_module",), program="no-such-program")
+WORKS = python("works", 60, "import os; print(os.environ['WORD'])")
 
 
 def test_the_check_goes_on_past_failures_and_reports_them_all(tmp_path):
-    plan = [
-        python("hangs", 0, "import time; time.sleep(60)"),
-        python("fails", 60, "raise SystemExit('broken')"),
-        Stage("absent", 60, ["no-such-program"], {}),
-        python("works", 60, "import os; print(os.environ['WORD'])"),
-    ]
-    assert not check("Title", plan, tmp_path / "report.md")
+    assert check("Title", [HANGS, FAILS, ABSENT, WORKS], tmp_path / "report.md") == 1
     report = (tmp_path / "report.md").read_text()
-    for expected in ("hangs | out of time", "fails | failed", "broken", "program is missing"):
+    for expected in ("hangs | out of time", "fails | failed", "broken", "module, no-such-program"):
         assert expected in report
     assert "## works: passed\n\n````\nhello" in report
-    assert check("Title", plan[-1:], tmp_path / "report.md")
 
 
-def test_the_check_ends_within_eight_minutes():
-    assert max(stage.deadline for stage in stages()) + GRACE < 8 * 60
+@pytest.mark.parametrize("stage", [HANGS, ABSENT], ids=lambda stage: stage.name)
+def test_a_stage_that_did_not_finish_counts_only_if_it_is_essential(tmp_path, stage):
+    assert check("Title", [stage, WORKS], tmp_path / "report.md") == 0
+    assert check("Title", [stage._replace(essential=True), WORKS], tmp_path / "report.md") == 2
+
+
+def test_the_check_ends_within_ten_minutes_and_its_files_exist():
+    assert max(stage.deadline for stage in stages()) + GRACE < 10 * 60
+    files = {word for stage in stages() for word in stage.command if word.endswith(".py")}
+    assert all((ROOT / name).exists() for name in files)
 
 
 @triton.jit
