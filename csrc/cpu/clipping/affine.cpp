@@ -12,7 +12,7 @@ constexpr int64_t kTileElements = 16384, kLongestRow = 1024, kFewestRows = 16;
 template <class T>
 struct Rows {
   const T* data;
-  int64_t pitch;
+  int64_t ld;
 };
 
 // One of the four [B, T, C] inputs, seen as rows that run along axis `along`.
@@ -21,7 +21,7 @@ class Operand {
  public:
   Operand(const View& view, int along) : data_(view) {
     const auto stride = [&](int axis) { return view.shape[axis] == 1 ? 0 : view.stride[axis]; };
-    sample_stride_ = stride(0), pitch_ = stride(3 - along), step_ = stride(along);
+    sample_stride_ = stride(0), ld_ = stride(3 - along), step_ = stride(along);
   }
 
   bool same_along_rows() const { return step_ == 0; }
@@ -29,15 +29,15 @@ class Operand {
   // The tile at (row, column), copied to `spare` unless its rows have the wanted step.
   Rows<T> tile(int64_t sample, int64_t row, int64_t rows, int64_t column, int64_t columns,
                int64_t wanted_step, T* spare) const {
-    const Data first = data_ + (sample * sample_stride_ + row * pitch_ + column * step_);
-    if (first.holds<T>() && step_ == wanted_step) return {first.as<T>(), pitch_};
-    copy(spare, first, {{rows, pitch_, columns}, {columns, step_, 1}});
+    const Data first = data_ + (sample * sample_stride_ + row * ld_ + column * step_);
+    if (first.holds<T>() && step_ == wanted_step) return {first.as<T>(), ld_};
+    copy(spare, first, {{rows, ld_, columns}, {columns, step_, 1}});
     return {spare, columns};
   }
 
  private:
   Data data_;
-  int64_t sample_stride_, pitch_, step_;
+  int64_t sample_stride_, ld_, step_;
 };
 
 // With kShared, each row has one mean and one rstd.
@@ -48,9 +48,9 @@ struct Tile {
   int64_t rows, columns;
 
   NK_INLINE void add(int64_t row, int64_t i, int64_t lanes, Vec<T>& dweight, Vec<T>& dbias) const {
-    const auto values = [&](Rows<T> of) { return load_some(of.data + row * of.pitch + i, lanes); };
+    const auto values = [&](Rows<T> of) { return load_some(of.data + row * of.ld + i, lanes); };
     const auto statistic = [&](Rows<T> of) {
-      return kShared ? broadcast(of.data[row * of.pitch]) : values(of);
+      return kShared ? broadcast(of.data[row * of.ld]) : values(of);
     };
     const Vec<T> gradient = values(g);
     dweight += gradient * ((values(x) - statistic(mean)) * statistic(rstd));

@@ -6,10 +6,9 @@
 #include <initializer_list>
 #include <vector>
 
-namespace nk {
+#include "cpu/rounding.h"
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+namespace nk {
 
 // The length of equal blocks that cover `size`: a multiple of `unit`, and about `limit` at most.
 constexpr int64_t even_block(int64_t size, int64_t limit, int64_t unit = 1) {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "cpu/buffer.h"
 #include "cpu/clipping/copy.h"
-#include "cpu/clipping/memory.h"
 
 namespace nk {
 
@@ -10,15 +10,17 @@ namespace nk {
 template <class T>
 class Block {
  public:
-  Block(int64_t rows, int64_t columns) : pitch_(pitch_for(columns)), values_(rows * pitch_) {}
+  Block(int64_t rows, int64_t columns) : ld_(leading_dimension(columns)), values_(rows * ld_) {}
 
-  static int64_t pitch_for(int64_t columns) { return (ceil_div(columns, kLine) | 1) * kLine; }
+  static int64_t leading_dimension(int64_t columns) {
+    return (ceil_div(columns, kLine) | 1) * kLine;
+  }
 
   T* data() const { return values_.get(); }
-  T* row(int64_t i) const { return data() + i * pitch_; }
-  int64_t pitch() const { return pitch_; }
+  T* row(int64_t i) const { return data() + i * ld_; }
+  int64_t ld() const { return ld_; }
 
-  void clear(int64_t rows) const { std::fill_n(data(), rows * pitch_, T{}); }
+  void clear(int64_t rows) const { std::fill_n(data(), rows * ld_, T{}); }
 
   // Fills `width` columns, and zeros up to a whole vector. `columns.to` places the source's
   // columns.
@@ -26,7 +28,7 @@ class Block {
     const int64_t zeros_from = columns.volume() < width ? 0 : width / kLanes<T> * kLanes<T>;
     for (int64_t i = 0, count = rows.volume(); zeros_from < width && i < count; ++i)
       for (int64_t j = zeros_from; j < width; j += kLanes<T>) store(row(i) + j, Vec<T>{});
-    copy(data(), from, rows.packed(&Axis::to, pitch_).add(columns));
+    copy(data(), from, rows.packed(&Axis::to, ld_).add(columns));
   }
   void pack(Data from, const Axes& rows, const Axes& columns) const {
     pack(from, rows, columns.packed(&Axis::to), columns.volume());
@@ -34,8 +36,8 @@ class Block {
 
  private:
   static constexpr int64_t kLine = 64 / sizeof(T);
-  int64_t pitch_;
-  Scratch<T> values_;
+  int64_t ld_;
+  Buffer<T> values_;
 };
 
 }  // namespace nk

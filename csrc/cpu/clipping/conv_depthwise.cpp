@@ -15,7 +15,7 @@ constexpr int64_t kPlanarElements = 16 << 10, kInterleavedElements = 128 << 10;
 
 // sums[tap] += Σ_p x[taps[tap] + steps[p]]·g[p], with a vector at each of those places.
 template <class T>
-void correlate(const T* x, const int64_t* taps, const int64_t* steps, const T* g, int64_t pitch,
+void correlate(const T* x, const int64_t* taps, const int64_t* steps, const T* g, int64_t ld,
                int64_t positions, T* sums) {
   const T* shifted[kTapsAtOnce];
   Vec<T> partial[kTapsAtOnce];
@@ -25,13 +25,12 @@ void correlate(const T* x, const int64_t* taps, const int64_t* steps, const T* g
     asm("" : "+r"(shifted[t]));  // keeps the sum in a register of its own
   }
   for (int64_t p = 0; p < positions; ++p) {
-    const Vec<T> gradient = load(g + p * pitch);
+    const Vec<T> gradient = load(g + p * ld);
 #pragma GCC unroll 9
     for (int t = 0; t < kTapsAtOnce; ++t) partial[t] += load(shifted[t] + steps[p]) * gradient;
   }
 #pragma GCC unroll 9
-  for (int t = 0; t < kTapsAtOnce; ++t)
-    store(sums + t * pitch, load(sums + t * pitch) + partial[t]);
+  for (int t = 0; t < kTapsAtOnce; ++t) store(sums + t * ld, load(sums + t * ld) + partial[t]);
 }
 
 // Zeroes the pixels that the input does not cover: those between its rows, and around them.
@@ -43,7 +42,7 @@ void clear_border(const Convolution& conv, int64_t origin, const Block<T>& x) {
     for (int64_t row = 0; row < rows.input; ++row) {
       T* start = x.row((plane * rows.padded() + row) * columns.padded()) + origin;
       std::fill(covered, start, T{});
-      covered = start + columns.input * x.pitch();
+      covered = start + columns.input * x.ld();
     }
   }
   std::fill(covered, x.row(conv.padded_pixels()), T{});
@@ -54,13 +53,13 @@ void run(const Convolution& conv, Data grads, double* squares) {
   constexpr int L = kLanes<T>;
   const int64_t budget = conv.x.channel_stride == 1 ? kInterleavedElements : kPlanarElements;
   const int64_t most = std::max<int64_t>(L, budget / conv.padded_pixels() / L * L);
-  const int64_t span = even_block(conv.groups, most, L), pitch = Block<T>::pitch_for(span);
-  const Patches patches = conv.padded_patches(pitch);
+  const int64_t span = even_block(conv.groups, most, L), ld = Block<T>::leading_dimension(span);
+  const Patches patches = conv.padded_patches(ld);
   const std::vector<int64_t> steps = patches.positions.offsets();
   std::vector<int64_t> taps = patches.taps.offsets();
   taps.resize(round_up(conv.taps(), kTapsAtOnce));
   const Boxes slices(conv.g_positions().merged(), kPositionsAtOnce);
-  const int64_t ins = conv.x.channels, outs = conv.g.channels, grads_pitch = conv.groups * outs;
+  const int64_t ins = conv.x.channels, outs = conv.g.channels, grads_ld = conv.groups * outs;
 
   const auto part = [&](int64_t sample, int64_t index) {
     const int64_t group = index / ins * span, in = index % ins;
@@ -81,13 +80,13 @@ void run(const Convolution& conv, Data grads, double* squares) {
                {{groups, outs * conv.g.channel_stride, 1}});
         for (int64_t lane = 0; lane < groups; lane += L)
           for (size_t t = 0; t < taps.size(); t += kTapsAtOnce)
-            correlate(x.data() + lane, &taps[t], &steps[slice.first], g.data() + lane, pitch,
+            correlate(x.data() + lane, &taps[t], &steps[slice.first], g.data() + lane, ld,
                       slice.axes.volume(), sums.row(t) + lane);
       }
-      total += sum_squares(sums.data(), conv.taps() * pitch);
+      total += sum_squares(sums.data(), conv.taps() * ld);
       if (grads.address)
-        copy(grads + ((sample * ins + in) * conv.taps() * grads_pitch + group * outs + out),
-             sums.data(), {{conv.taps(), pitch, grads_pitch}, {groups, 1, outs}});
+        copy(grads + ((sample * ins + in) * conv.taps() * grads_ld + group * outs + out),
+             sums.data(), {{conv.taps(), ld, grads_ld}, {groups, 1, outs}});
     }
     return total;
   };

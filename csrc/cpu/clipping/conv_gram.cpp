@@ -40,7 +40,7 @@ struct Factor {
 
 // leftᵀ·right, or its lower triangle if they are one object.
 template <class T>
-void gram(const Factor& left, const Factor& right, T* result, int64_t pitch) {
+void gram(const Factor& left, const Factor& right, T* result, int64_t ld) {
   const bool same = &left == &right;
   const Boxes slices(left.depth, kDepthBlock);
   const Block<T> a(slices.largest(), left.width), b(same ? 0 : slices.largest(), right.width);
@@ -50,7 +50,7 @@ void gram(const Factor& left, const Factor& right, T* result, int64_t pitch) {
     a.pack(left.data + slice.from, slice.axes, left.columns, left.width);
     if (!same) b.pack(right.data + slice.from, slice.axes, right.columns, right.width);
     multiply({left.width, right.width, slice.axes.volume(), s > 0, same}, transposed.indexed(),
-             same ? a : b, result, pitch);
+             same ? a : b, result, ld);
   }
 }
 
@@ -93,7 +93,7 @@ class PatchGram {
     Data x = conv_.x.at(sample, group);
     Axis channels{conv_.x.channels, conv_.x.channel_stride, 1};
     const int64_t padded_count = conv_.pads() ? conv_.padded_pixels() * channels.size : 0;
-    const Scratch<T> padded(padded_count);
+    const Buffer<T> padded(padded_count);
     if (conv_.pads()) {
       std::fill_n(padded.get(), padded_count, T{});
       copy(padded.get() + patches_.origin, x, Axes(patches_.pixels).add(channels));
@@ -105,7 +105,7 @@ class PatchGram {
     const auto fill = [&](const Block<T>& result, Data data, const Axes& depth,
                           const Boxes& blocks) {
       const Factor left(data, depth, blocks[i]), right(data, depth, blocks[j]);
-      gram(left, i == j ? left : right, result.data(), result.pitch());
+      gram(left, i == j ? left : right, result.data(), result.ld());
     };
     fill(x_gram, x, Axes(patches_.taps).add(channels).sorted(&Axis::from), x_blocks_);
     fill(g_gram, conv_.g.at(sample, group), {{conv_.g.channels, conv_.g.channel_stride, 0}},
@@ -132,14 +132,14 @@ class ShiftedGram {
   }
 
   explicit ShiftedGram(const Convolution& conv)
-      : conv_(conv), size_(conv.pixels()), mask_pitch_(round_up(size_, L)) {
+      : conv_(conv), size_(conv.pixels()), mask_ld_(round_up(size_, L)) {
     int64_t unit = size_;
     for (const SpatialAxis& axis : conv.axes) {
       unit /= axis.input;
       pixels_.add({axis.input, axis.x_stride, unit});
       positions_.add({axis.output, axis.g_stride, unit * axis.stride});
     }
-    masks_.resize(conv.taps() * mask_pitch_);
+    masks_.resize(conv.taps() * mask_ld_);
     for (int64_t tap = 0; tap < conv.taps(); ++tap) add_tap(tap);
   }
 
@@ -150,11 +150,11 @@ class ShiftedGram {
     const Block<T> margined(size_ + 2, size_), x_gram(size_, size_);
     const Factor x(conv_.x.at(sample, group), {{conv_.x.channels, conv_.x.channel_stride, 0}},
                    pixels_, size_);
-    gram(x, x, margined.row(1), margined.pitch());
+    gram(x, x, margined.row(1), margined.ld());
     sum_shifts(margined.row(1), x_gram);
     const Factor g(conv_.g.at(sample, group), {{conv_.g.channels, conv_.g.channel_stride, 0}},
                    positions_, size_);
-    gram(g, g, margined.data(), margined.pitch());
+    gram(g, g, margined.data(), margined.ld());
     return inner(x_gram, margined, size_, size_, true);
   }
 
@@ -164,7 +164,7 @@ class ShiftedGram {
 
   // Notes the tap's shift, and marks the places from which it stays inside the image.
   void add_tap(int64_t tap) {
-    Mask* mask = &masks_[tap * mask_pitch_];
+    Mask* mask = &masks_[tap * mask_ld_];
     std::fill_n(mask, size_, -1);
     int64_t shift = 0, unit = 1;
     for (auto axis = conv_.axes.rbegin(); axis != conv_.axes.rend(); unit *= axis++->input) {
@@ -184,9 +184,9 @@ class ShiftedGram {
       T* row = result.row(p);
       for (int64_t q = 0; q <= p; q += L) store(row + q, Vec<T>{});
       for (size_t tap = 0; tap < shifts_.size(); ++tap) {
-        const Mask* mask = &masks_[tap * mask_pitch_];
+        const Mask* mask = &masks_[tap * mask_ld_];
         if (!mask[p]) continue;
-        const T* shifted = pixel_gram + (p + shifts_[tap]) * result.pitch() + shifts_[tap];
+        const T* shifted = pixel_gram + (p + shifts_[tap]) * result.ld() + shifts_[tap];
         for (int64_t q = 0; q <= p; q += L) {
           const auto kept = load_as<Vec<Mask>>(shifted + q) & load_as<Vec<Mask>>(mask + q);
           store(row + q, load(row + q) + Vec<T>(kept));
@@ -196,7 +196,7 @@ class ShiftedGram {
   }
 
   const Convolution& conv_;
-  int64_t size_, mask_pitch_;
+  int64_t size_, mask_ld_;
   Axes pixels_, positions_;
   std::vector<Mask> masks_;
   std::vector<int64_t> shifts_;

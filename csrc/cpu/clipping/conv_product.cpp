@@ -18,7 +18,8 @@ class ProductGrads {
         grads_(grads.as<T>()),
         in_place_(reads_in_place(conv)),
         patches_(in_place_ ? conv.patches_in_place() : conv.padded_patches(1)),
-        plane_(in_place_ ? conv.x.channel_stride : Block<T>::pitch_for(conv.padded_pixels())),
+        plane_(in_place_ ? conv.x.channel_stride
+                         : Block<T>::leading_dimension(conv.padded_pixels())),
         width_(even_block(conv.g.channels, kMostColumns, kLanes<T>)),
         channels_(even_block(conv.x.channels, ceil_div(kBlockElements, width_ * conv.taps()))),
         rows_(Axes{{channels_, plane_, 0}}.add(patches_.taps).offsets()),
@@ -59,11 +60,10 @@ class ProductGrads {
       x = padded.data();
     }
 
-    const Scratch<T> passing(grads_ ? 0 : rows * columns);
-    const int64_t pitch = grads_ ? conv_.groups * conv_.g.channels : columns;
+    const Buffer<T> passing(grads_ ? 0 : rows * columns);
+    const int64_t ld = grads_ ? conv_.groups * conv_.g.channels : columns;
     const int64_t first_row = (sample * conv_.x.channels + in) * conv_.taps();
-    T* result =
-        grads_ ? grads_ + first_row * pitch + group * conv_.g.channels + out : passing.get();
+    T* result = grads_ ? grads_ + first_row * ld + group * conv_.g.channels + out : passing.get();
     Lookahead lookahead;
     if (sample + 1 < conv_.samples)
       lookahead = {conv_.x_bytes(sample + 1, 0, conv_.groups).share(part, parts_),
@@ -75,12 +75,12 @@ class ProductGrads {
       g.pack(conv_.g.at(sample, group, out) + slice.from, slice.axes,
              {{columns, conv_.g.channel_stride, 1}});
       multiply<T>({rows, columns, slice.axes.volume(), s > 0, false, &lookahead},
-                  {x.as<T>(), rows_.data(), &steps_[slice.first]}, g, result, pitch);
+                  {x.as<T>(), rows_.data(), &steps_[slice.first]}, g, result, ld);
     }
 
-    if (pitch == columns) return sum_squares(result, rows * columns);
+    if (ld == columns) return sum_squares(result, rows * columns);
     double squares = 0;
-    for (int64_t i = 0; i < rows; ++i) squares += sum_squares(result + i * pitch, columns);
+    for (int64_t i = 0; i < rows; ++i) squares += sum_squares(result + i * ld, columns);
     return squares;
   }
 

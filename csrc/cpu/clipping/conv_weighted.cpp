@@ -47,7 +47,7 @@ class WeightedGrad {
         tiling_(conv.groups, conv.x.channels, conv.g.channels,
                 ceil_div(kBlockElements, most_columns() * conv.taps()), most_columns(), workers) {
     // With padding each tap has its own pairs. Without, the first's serve all, as shifted rows.
-    Axes rows{{tiling_.height, Block<T>::pitch_for(batch_ * conv.pixels()), 0}};
+    Axes rows{{tiling_.height, Block<T>::leading_dimension(batch_ * conv.pixels()), 0}};
     if (!conv.pads()) rows.add(conv.padded_patches(1).taps);
     rows_ = rows.offsets();
     for (int64_t tap = 0; tap < (conv.pads() ? conv.taps() : 1); ++tap)
@@ -80,13 +80,13 @@ class WeightedGrad {
           choose(g, first, &pairs.positions[k], depth, columns, chosen);
           multiply<T>({rows / products, columns, depth, true},
                       {x.data(), rows_.data(), &pairs.pixels[k]}, chosen, sums.row(tap),
-                      products * sums.pitch());
+                      products * sums.ld());
         }
       }
     }
     const int64_t filter = conv_.x.channels * conv_.taps();
     copy(result + ((group * conv_.g.channels + out) * filter + in * conv_.taps()), sums.data(),
-         {{columns, 1, filter}, {rows, sums.pitch(), 1}});
+         {{columns, 1, filter}, {rows, sums.ld(), 1}});
   }
 
  private:

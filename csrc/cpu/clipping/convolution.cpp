@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cpu/clipping/memory.h"
+#include "cpu/buffer.h"
 
 namespace nk {
 namespace {

@@ -86,19 +86,19 @@ void copy_rows(To* to, const From* from, Axis rows, Axis row) {
 
 // `reads` rows of the source become `writes` rows of the target; both are a vector at most.
 template <class To, class From>
-NK_INLINE void transpose_tile(To* to, int64_t to_pitch, int64_t writes, const From* from,
-                              int64_t from_pitch, int64_t reads, int64_t ahead) {
+NK_INLINE void transpose_tile(To* to, int64_t to_ld, int64_t writes, const From* from,
+                              int64_t from_ld, int64_t reads, int64_t ahead) {
   constexpr int L = kLanes<Acc<From>>;
   Vec<Acc<From>> tile[L];
 #pragma GCC unroll 16
   for (int i = 0; i < L; ++i) {
     fetch_line(reinterpret_cast<const char*>(from) + ahead);
     tile[i] = load_some(from, writes);
-    from += i + 1 < reads ? from_pitch : 0;
+    from += i + 1 < reads ? from_ld : 0;
   }
   transpose(tile);
 #pragma GCC unroll 16
-  for (int i = 0; i < L; ++i, to += to_pitch) {
+  for (int i = 0; i < L; ++i, to += to_ld) {
     if (i >= writes) break;
     convert_some(to, tile[i], reads);
   }

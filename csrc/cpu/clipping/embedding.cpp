@@ -1,7 +1,7 @@
 // Positions that share an id share a row of the table's gradient, so they are summed first.
+#include "cpu/buffer.h"
 #include "cpu/clipping/copy.h"
 #include "cpu/clipping/kernels.h"
-#include "cpu/clipping/memory.h"
 #include "cpu/clipping/squares.h"
 #include "cpu/clipping/work.h"
 
@@ -20,7 +20,7 @@ double sample_square(const View& ids, const View& g, int64_t padding_idx, int64_
   std::sort(uses.begin(), uses.end());
 
   constexpr int L = kLanes<Acc<T>>;
-  const Scratch<Acc<T>> scratch(round_up(width, L));
+  const Buffer<Acc<T>> scratch(round_up(width, L));
   Acc<T>* sum = scratch.get();
   double square = 0;
   for (size_t u = 0; u < uses.size(); ++u) {

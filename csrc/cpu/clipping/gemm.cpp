@@ -8,7 +8,7 @@ struct Tile {
   Indexed<T> a;
   const T* b;
   T* c;
-  int64_t b_pitch, c_pitch, rows, columns, depth;
+  int64_t b_ld, c_ld, rows, columns, depth;
   bool accumulate;
   const char* ahead = nullptr;
   int64_t pace = 0;
@@ -25,7 +25,7 @@ __attribute__((noinline)) void multiply_tile(const Tile<T>& tile) {
     // Opaque, so that each row keeps a register and an element's address costs no instruction.
     asm("" : "+r"(rows[i]));
     for (int v = 0; v < kVectors; v += 64 / kVectorBytes)
-      __builtin_prefetch(tile.c + row * tile.c_pitch + v * L, 1);
+      __builtin_prefetch(tile.c + row * tile.c_ld + v * L, 1);
   }
   Vec<T> sums[kRows][kVectors];
 #pragma GCC unroll 24
@@ -43,7 +43,7 @@ __attribute__((noinline)) void multiply_tile(const Tile<T>& tile) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) sums[i][v] += left * right[v];
     }
-    b += tile.b_pitch;
+    b += tile.b_ld;
   };
   if (const char* ahead = tile.ahead) {
     for (const int64_t* step = tile.a.steps; step != end; ++step, ahead += tile.pace) {
@@ -55,11 +55,11 @@ __attribute__((noinline)) void multiply_tile(const Tile<T>& tile) {
   }
 
   const int64_t height = tile.rows, last_lanes = tile.columns - (kVectors - 1) * L;
-  const int64_t pitch = tile.c_pitch;
+  const int64_t ld = tile.c_ld;
   const bool accumulate = tile.accumulate;
   T* c = tile.c;
 #pragma GCC unroll 6
-  for (int i = 0; i < kRows; ++i, c += pitch) {
+  for (int i = 0; i < kRows; ++i, c += ld) {
     if (i >= height) break;
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
@@ -82,9 +82,9 @@ NK_INLINE void dispatch(const Tile<T>& tile) {
 }  // namespace
 
 template <class T>
-void multiply(const Product& product, const Indexed<T>& a, const Block<T>& b, T* c, int64_t pitch) {
+void multiply(const Product& product, const Indexed<T>& a, const Block<T>& b, T* c, int64_t ld) {
   constexpr int L = kLanes<T>;
-  Tile<T> tile{a, nullptr, nullptr, b.pitch(), pitch, 0, 0, product.depth, product.accumulate};
+  Tile<T> tile{a, nullptr, nullptr, b.ld(), ld, 0, 0, product.depth, product.accumulate};
   if (product.lookahead) tile.pace = product.lookahead->pace();
   for (int64_t j = 0, width; j < product.columns; j += width) {
     const int64_t left = product.columns - j;
@@ -94,7 +94,7 @@ void multiply(const Product& product, const Indexed<T>& a, const Block<T>& b, T*
       tile.rows = std::min<int64_t>(kTileRows, product.rows - i);
       tile.columns = product.lower ? std::min(width, round_up(i + tile.rows - j, L)) : width;
       tile.a.rows = a.rows + i;
-      tile.c = c + i * pitch + j;
+      tile.c = c + i * ld + j;
       if (product.lookahead) tile.ahead = product.lookahead->take(tile.depth);
       dispatch(tile);
     }

@@ -24,14 +24,14 @@ class Transposed {
  public:
   Transposed(const Block<T>& block, int64_t depth, int64_t columns)
       : data_(block.data()), tables_(depth + columns), depth_(depth) {
-    for (int64_t k = 0; k < depth; ++k) tables_.get()[k] = k * block.pitch();
+    for (int64_t k = 0; k < depth; ++k) tables_.get()[k] = k * block.ld();
     for (int64_t i = 0; i < columns; ++i) tables_.get()[depth + i] = i;
   }
   Indexed<T> indexed() const { return {data_, tables_.get() + depth_, tables_.get()}; }
 
  private:
   const T* data_;
-  Scratch<int64_t> tables_;
+  Buffer<int64_t> tables_;
   int64_t depth_;
 };
 
@@ -48,8 +48,9 @@ int64_t inner_steps(int64_t rows, int64_t columns, int64_t depth) {
   return ceil_div(rows, kTileRows) * ceil_div(columns, kTileVectors * kLanes<T>) * depth;
 }
 
-// c = a·b, where the rows of c are `pitch` apart. It runs on the calling thread.
+// c = a·b, where the rows of c are `ld`, its leading dimension, apart. It runs on the calling
+// thread.
 template <class T>
-void multiply(const Product& product, const Indexed<T>& a, const Block<T>& b, T* c, int64_t pitch);
+void multiply(const Product& product, const Indexed<T>& a, const Block<T>& b, T* c, int64_t ld);
 
 }  // namespace nk

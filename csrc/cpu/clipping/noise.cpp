@@ -1,7 +1,7 @@
 #include "cpu/clipping/noise.h"
 
+#include "cpu/buffer.h"
 #include "cpu/clipping/kernels.h"
-#include "cpu/clipping/memory.h"
 #include "cpu/clipping/work.h"
 #include "philox.h"
 
@@ -137,7 +137,7 @@ void add_noise(const Views& tensors, const std::vector<double>& scales,
     };
     if (box.axes.dense(&Axis::from)) return add_to(values);
     with_accumulator(values.dtype, [&](auto type) {
-      const Scratch<decltype(type)> row_major(box.axes.volume());
+      const Buffer<decltype(type)> row_major(box.axes.volume());
       copy(row_major.get(), values, box.axes);
       add_to(row_major.get());
       copy(values, row_major.get(), box.axes.reversed_roles());

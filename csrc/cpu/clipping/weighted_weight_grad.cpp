@@ -45,9 +45,9 @@ void run(const View& a, const View& g, const View& weights, const View& sum) {
                  {{columns, g.stride[2], 1}});
       weigh(m < n ? left : right, m < n ? rows : columns, slice.first, count, positions, weights);
       multiply({rows, columns, count, s > 0}, transposed.indexed(), right,
-               in_place ? target.as<T>() : wide.data(), in_place ? n : wide.pitch());
+               in_place ? target.as<T>() : wide.data(), in_place ? n : wide.ld());
     }
-    if (!in_place) copy(target, wide.data(), {{rows, wide.pitch(), n}, {columns, 1, 1}});
+    if (!in_place) copy(target, wide.data(), {{rows, wide.ld(), n}, {columns, 1, 1}});
   });
 }
 

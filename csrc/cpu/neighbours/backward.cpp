@@ -92,7 +92,7 @@ struct Gradient {
       });
 
     constexpr int64_t kBatch = 32;
-    parallel_tasks(pieces(rows, kBatch), workers, [&](int64_t task, int) {
+    parallel_tasks(ceil_div(rows, kBatch), workers, [&](int64_t task, int) {
       std::vector<Pull<Real>> pulls;
       pulls.reserve(4 * k);
       for (int64_t row = task * kBatch; row < std::min(rows, (task + 1) * kBatch); ++row) {

@@ -10,9 +10,9 @@ void search_directly(const Problem& problem, int workers) {
   // Each block that adds a neighbour costs a sort, so blocks grow as the chance of that falls.
   const int64_t least = std::min(points, 2 * problem.k + 32);
   const int64_t most = std::min(points, std::max<int64_t>(16 * problem.k, 1024));
-  const int64_t part = points > 2 * least * workers ? pieces(points, workers) : points;
-  const int64_t parts = pieces(points, part),
-                batch = parts > 1 ? queries : pieces(queries, workers);
+  const int64_t part = points > 2 * least * workers ? ceil_div(points, workers) : points;
+  const int64_t parts = ceil_div(points, part),
+                batch = parts > 1 ? queries : ceil_div(queries, workers);
   std::mutex guard;
   const auto close = [&](int64_t begin, int64_t end) {
     for (int64_t query = begin; query < end; ++query)
@@ -20,7 +20,7 @@ void search_directly(const Problem& problem, int workers) {
   };
 
   if (parts > 1) Refiner::open(problem, 0, queries);
-  parallel_tasks(parts * pieces(queries, batch), workers, [&](int64_t task, int) {
+  parallel_tasks(parts * ceil_div(queries, batch), workers, [&](int64_t task, int) {
     Refiner refiner(problem, most, parts > 1 ? &guard : nullptr);
     const Buffer<int32_t> ids(most);
     const int64_t begin = task / parts * batch, end = std::min(queries, begin + batch);

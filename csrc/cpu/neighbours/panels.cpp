@@ -8,11 +8,11 @@ constexpr float kLevels = 32760;
 // Keeps steps and their products normal numbers.
 constexpr float kLeastLength = 0x1p-40f;
 
-int64_t chunks_in(int64_t width) { return std::max<int64_t>(1, pieces(width, Panels::kChunk)); }
+int64_t chunks_in(int64_t width) { return std::max<int64_t>(1, ceil_div(width, Panels::kChunk)); }
 
 template <class V, class Real>
-NK_INLINE V into_frame(V x, Real scale, V origin) {
-  const V extent = broadcast<Real>(Frame::kExtent);
+NK_INLINE V to_coordinates(V x, Real scale, V origin) {
+  const V extent = broadcast<Real>(Quantiser::kExtent);
   return greater(lesser(x * scale - origin, extent), -extent) + x * 0;  // NaN unless x is finite
 }
 
@@ -21,9 +21,9 @@ NK_INLINE Floats load_coordinates(const T* source, int64_t count, double scale, 
   if constexpr (std::is_same_v<T, double>) {
     const Wide x = load_wide(source, count);
     return to_floats(
-        {into_frame(x.low, scale, origin.low), into_frame(x.high, scale, origin.high)});
+        {to_coordinates(x.low, scale, origin.low), to_coordinates(x.high, scale, origin.high)});
   } else {
-    return into_frame(load_some(source, count), static_cast<float>(scale), to_floats(origin));
+    return to_coordinates(load_some(source, count), static_cast<float>(scale), to_floats(origin));
   }
 }
 
@@ -33,10 +33,10 @@ NK_INLINE Words round_to_int16(Floats v) { return Words(v + 0x1.8p23f) & 0xffff;
 }  // namespace
 
 Panels::Panels(int64_t capacity, int64_t width)
-    : capacity_(padded(capacity, kTileColumns)),
+    : capacity_(round_up(capacity, kTileColumns)),
       width_(width),
       chunks_(chunks_in(width)),
-      words_(capacity_ * pieces(width, 2)),
+      words_(capacity_ * ceil_div(width, 2)),
       steps_(capacity_ * chunks_),
       squared_norms_(capacity_) {}
 
@@ -48,19 +48,19 @@ Bound::Error Panels::error(int64_t width) {
 }
 
 template <class T>
-void Panels::pack_panel(const Points& points, const Frame& frame, int64_t first, int64_t count,
-                        int64_t slot) {
+void Panels::pack_panel(const Points& points, const Quantiser& quantiser, int64_t first,
+                        int64_t count, int64_t slot) {
   Floats squared_norm = lane_numbers() < static_cast<int>(count) ? Floats{} : broadcast(kNaN);
   const T* rows[kWidth];
   for (int i = 0; i < kWidth; ++i) rows[i] = points.row<T>(first + std::min<int64_t>(i, count - 1));
-  const double scale = frame.scale;
-  const auto ahead = static_cast<uintptr_t>(kWidth * points.pitch) * sizeof(T);
+  const double scale = quantiser.scale;
+  const auto ahead = static_cast<uintptr_t>(kWidth * points.ld) * sizeof(T);
   for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
     const int64_t size = features(chunk);
     Floats columns[kChunk], squares[2] = {broadcast(kLeastLength * kLeastLength), {}};
     const auto read = [&](int64_t at, int64_t left) __attribute__((always_inline)) {
       const int64_t column = chunk * kChunk + at;
-      const Wide origin = load_wide(frame.origin + column);
+      const Wide origin = load_wide(quantiser.origin + column);
       Floats square[kWidth];
 #pragma GCC unroll 16
       for (int i = 0; i < kWidth; ++i) {
@@ -96,19 +96,19 @@ void Panels::pack_panel(const Points& points, const Frame& frame, int64_t first,
   store(squared_norms_ + slot, squared_norm);
 }
 
-void Panels::pack(const Points& points, const Frame& frame, int64_t begin, int64_t end,
+void Panels::pack(const Points& points, const Quantiser& quantiser, int64_t begin, int64_t end,
                   int64_t slot) {
   with_float_type(points.dtype, [&](auto element) {
-    for (int64_t i = 0; i < padded(end - begin, kTileColumns); i += kWidth)
-      pack_panel<decltype(element)>(points, frame, begin + i,
+    for (int64_t i = 0; i < round_up(end - begin, kTileColumns); i += kWidth)
+      pack_panel<decltype(element)>(points, quantiser, begin + i,
                                     std::min<int64_t>(kWidth, end - begin - i), slot + i);
   });
 }
 
 template <bool kVnni>
 void Panels::score_chunk(int64_t chunk, int64_t row, const Panels& columns, int64_t begin,
-                         int64_t end, float* scores, int64_t pitch) const {
-  const int64_t words = pieces(features(chunk), 2) * kWidth;
+                         int64_t end, float* scores, int64_t ld) const {
+  const int64_t words = ceil_div(features(chunk), 2) * kWidth;
   const uint32_t* left = panel(chunk, row - row % kWidth) + row % kWidth;
   const uint32_t* right = columns.panel(chunk, begin);
   const float* steps = columns.steps_ + chunk * columns.capacity_;
@@ -135,7 +135,7 @@ void Panels::score_chunk(int64_t chunk, int64_t row, const Panels& columns, int6
       const Floats norm = load(norms + column + j * kWidth);
 #pragma GCC unroll 8
       for (int i = 0; i < kTileRows; ++i) {
-        float* target = scores + i * pitch + j * kWidth;
+        float* target = scores + i * ld + j * kWidth;
         const Floats dot = __builtin_convertvector(Ints(sums[i][j]), Floats) * step;
         store(target, (chunk ? load(target) : norm + row_norms[i]) + dot * row_steps[i]);
       }
@@ -146,10 +146,10 @@ void Panels::score_chunk(int64_t chunk, int64_t row, const Panels& columns, int6
 }
 
 void Panels::score(int64_t row, const Panels& columns, int64_t begin, int64_t end, float* scores,
-                   int64_t pitch) const {
+                   int64_t ld) const {
   const auto kernel = has_vnni() ? &Panels::score_chunk<true> : &Panels::score_chunk<false>;
   for (int64_t chunk = 0; chunk < chunks_; ++chunk)
-    (this->*kernel)(chunk, row, columns, begin, end, scores, pitch);
+    (this->*kernel)(chunk, row, columns, begin, end, scores, ld);
 }
 
 }  // namespace nk::neighbours

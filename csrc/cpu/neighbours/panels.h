@@ -1,8 +1,8 @@
 // Points rounded to int16 and laid out for the tile kernel, which scores every pair of them.
 #pragma once
 
-#include "cpu/neighbours/frame.h"
 #include "cpu/neighbours/lanes.h"
+#include "cpu/neighbours/quantiser.h"
 
 namespace nk::neighbours {
 
@@ -21,26 +21,27 @@ class Panels {
 
   // Stores points [begin, end) from `slot` on, which is a multiple of kTileColumns, and fills their
   // last tile with points that score NaN, as non-finite ones do.
-  void pack(const Points& points, const Frame& frame, int64_t begin, int64_t end, int64_t slot);
+  void pack(const Points& points, const Quantiser& quantiser, int64_t begin, int64_t end,
+            int64_t slot);
 
   // Squared distances from kTileRows points, from slot `row` on, to the slots [begin, end) of
   // `columns`, which are multiples of kTileColumns.
   void score(int64_t row, const Panels& columns, int64_t begin, int64_t end, float* scores,
-             int64_t pitch) const;
+             int64_t ld) const;
 
   const float* squared_norms() const { return squared_norms_; }
 
  private:
   template <class T>
-  void pack_panel(const Points& points, const Frame& frame, int64_t first, int64_t count,
+  void pack_panel(const Points& points, const Quantiser& quantiser, int64_t first, int64_t count,
                   int64_t slot);
   template <bool kVnni>
   void score_chunk(int64_t chunk, int64_t row, const Panels& columns, int64_t begin, int64_t end,
-                   float* scores, int64_t pitch) const;
+                   float* scores, int64_t ld) const;
 
   int64_t features(int64_t chunk) const { return std::min(kChunk, width_ - chunk * kChunk); }
   uint32_t* panel(int64_t chunk, int64_t slot) const {
-    return words_ + chunk * (kChunk / 2) * capacity_ + slot * pieces(features(chunk), 2);
+    return words_ + chunk * (kChunk / 2) * capacity_ + slot * ceil_div(features(chunk), 2);
   }
 
   int64_t capacity_, width_, chunks_;

@@ -7,9 +7,10 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
-#include <memory>
 #include <thread>
 
+#include "cpu/buffer.h"
+#include "cpu/rounding.h"
 #include "cpu/view.h"
 
 namespace nk::neighbours {
@@ -17,30 +18,8 @@ namespace nk::neighbours {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
-constexpr int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
-constexpr int64_t padded(int64_t total, int64_t size) { return pieces(total, size) * size; }
-
-// Uninitialised storage that starts on a cache line. Aligned `new` would take a tenth of a small
-// search.
-template <class T>
-class Buffer {
- public:
-  explicit Buffer(int64_t count)
-      : bytes_(new char[count * sizeof(T) + kSlack]),
-        data_(reinterpret_cast<T*>(bytes_.get() + (-uintptr_t(bytes_.get()) & kSlack))) {}
-  operator T*() const { return data_; }
-
- private:
-#if defined(__SANITIZE_ADDRESS__)
-  static constexpr size_t kSlack = 0;  // it would hide an overrun
-#else
-  static constexpr size_t kSlack = 63;
-#endif
-  std::unique_ptr<char[]> bytes_;
-  T* data_;
-};
-
-// Set `set` of a [sets, count, width] tensor whose last stride is 1.
+// Set `set` of a [sets, count, width] tensor whose last stride is 1. Its rows are `ld`, the leading
+// dimension, apart.
 struct Points {
   Points(const View& view, int64_t set)
       : data(view.data),
@@ -48,16 +27,16 @@ struct Points {
         count(view.shape[1]),
         width(view.shape[2]),
         offset(set * view.stride[0]),
-        pitch(view.stride[1]) {}
+        ld(view.stride[1]) {}
 
   template <class T>
   const T* row(int64_t index) const {
-    return static_cast<const T*>(data) + (offset + index * pitch);
+    return static_cast<const T*>(data) + (offset + index * ld);
   }
 
   const void* data;
   DType dtype;
-  int64_t count, width, offset, pitch;
+  int64_t count, width, offset, ld;
 };
 
 // Counts finished work and lets the calling thread report it. If `report` throws, as it does on

@@ -18,7 +18,7 @@ void for_each_set(int64_t sets, double work, Body body) {
   const int workers = useful(sets * work), within = useful(work);
   const int64_t alone = within == 1 ? sets : work < kSmallSet ? sets - sets % workers : 0;
   const auto batch = static_cast<int64_t>(1 + kLeastPerWorker / work);
-  parallel_tasks(pieces(alone, batch), workers, [&](int64_t task, int) {
+  parallel_tasks(ceil_div(alone, batch), workers, [&](int64_t task, int) {
     body(task * batch, std::min(alone, (task + 1) * batch), 1);
   });
   for (int64_t set = alone; set < sets; ++set) body(set, set + 1, within);

@@ -31,28 +31,28 @@ float kth_score(const float* scores, int64_t count, int64_t k, int64_t surplus) 
 
 }  // namespace
 
-Shortlists::Shortlists(const Problem& problem, const Frame& frame, Bound::Error error,
+Shortlists::Shortlists(const Problem& problem, const Quantiser& quantiser, Bound::Error error,
                        int64_t slots)
-    : frame_(frame),
+    : quantiser_(quantiser),
       error_(error),
       k_(problem.k),
       width_(problem.queries.width),
       capacity_(capacity(problem) - kWidth),
-      pitch_(capacity(problem) + kWidth),
+      ld_(capacity(problem) + kWidth),
       owners_(slots),
       limits_(slots),
-      scores_(slots * pitch_),
+      scores_(slots * ld_),
       counts_(slots),
-      ids_(slots * pitch_) {}
+      ids_(slots * ld_) {}
 
 int64_t Shortlists::capacity(const Problem& problem) {
   // The more features, the closer together distances lie, and the more fall within the margin.
   const int64_t wanted = problem.k * std::min<int64_t>(2 + problem.queries.width / 16384, 8);
-  return padded(std::min(wanted, problem.reference.count) + 8, 16) + kWidth;
+  return round_up(std::min(wanted, problem.reference.count) + 8, 16) + kWidth;
 }
 
 void Shortlists::start(int64_t slot, int64_t query, float squared_norm) {
-  new (owners_ + slot) Owner{query, Bound(frame_, error_, squared_norm)};
+  new (owners_ + slot) Owner{query, Bound(quantiser_, error_, squared_norm)};
   limits_[slot] = kInfinity;
   counts_[slot] = 0;
 }
@@ -63,7 +63,7 @@ void Shortlists::lower_limit(int64_t slot, float distance) {
 
 void Shortlists::seed(int64_t slot, const float* scores, int64_t count, int32_t first,
                       const int32_t* ids, Refiner& refiner) {
-  float* kept = scores_ + slot * pitch_;
+  float* kept = scores_ + slot * ld_;
   // The k-th of the minima of disjoint groups bounds the k-th of all the scores.
   const int64_t groups = capacity_;
   float kth;
@@ -87,8 +87,8 @@ void Shortlists::seed(int64_t slot, const float* scores, int64_t count, int32_t 
 
 void Shortlists::sift(int64_t slot, const float* scores, int64_t count, int32_t first,
                       const int32_t* ids, Refiner& refiner) {
-  float* kept = scores_ + slot * pitch_;
-  int32_t* kept_ids = ids_ + slot * pitch_;
+  float* kept = scores_ + slot * ld_;
+  int32_t* kept_ids = ids_ + slot * ld_;
   const int64_t capacity = capacity_;
   // Most pairs of vectors hold no candidate. Listing the others first avoids a branch on each.
   constexpr int64_t kListed = 256, kPair = 2 * kWidth;
@@ -120,8 +120,8 @@ void Shortlists::sift(int64_t slot, const float* scores, int64_t count, int32_t 
 }
 
 void Shortlists::thin(int64_t slot, int64_t surplus) {
-  float* scores = scores_ + slot * pitch_;
-  int32_t* ids = ids_ + slot * pitch_;
+  float* scores = scores_ + slot * ld_;
+  int32_t* ids = ids_ + slot * ld_;
   const int64_t count = counts_[slot];
   store(scores + count, broadcast(kNaN));
   lower_limit(slot, owners_[slot].bound.farthest(kth_score(scores, count, k_, surplus)));
@@ -141,7 +141,8 @@ void Shortlists::make_room(int64_t slot, Refiner& refiner) {
   if (counts_[slot] < capacity_ - capacity_ / 8) return;
   // The scores cannot tell these points apart.
   const double kth = refiner.merge(candidates(slot));
-  lower_limit(slot, static_cast<float>(std::min<double>(kth * frame_.scale, Frame::kExtent)));
+  lower_limit(slot,
+              static_cast<float>(std::min<double>(kth * quantiser_.scale, Quantiser::kExtent)));
   counts_[slot] = 0;
 }
 

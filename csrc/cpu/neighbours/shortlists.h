@@ -2,19 +2,19 @@
 // unsorted and thinned when their list is full, which costs far less than a heap.
 #pragma once
 
-#include "cpu/neighbours/frame.h"
 #include "cpu/neighbours/lanes.h"
+#include "cpu/neighbours/quantiser.h"
 #include "cpu/neighbours/refiner.h"
 
 namespace nk::neighbours {
 
 class Shortlists {
  public:
-  Shortlists(const Problem& problem, const Frame& frame, Bound::Error error, int64_t slots);
+  Shortlists(const Problem& problem, const Quantiser& quantiser, Bound::Error error, int64_t slots);
 
   static int64_t capacity(const Problem& problem);
 
-  // Gives `slot` to a query, whose squared norm in the frame is NaN if it is not finite.
+  // Gives `slot` to a query, whose quantised squared norm is NaN if it is not finite.
   void start(int64_t slot, int64_t query, float squared_norm);
 
   // Offers `count` scores, a multiple of 2 * kWidth, of the points `first` + i, or `ids`[i] if
@@ -28,8 +28,8 @@ class Shortlists {
 
   NK_INLINE void offer(int64_t slot, float score, int32_t id, Refiner& refiner) {
     int32_t count = counts_[slot];
-    scores_[slot * pitch_ + count] = score;
-    ids_[slot * pitch_ + count] = id;
+    scores_[slot * ld_ + count] = score;
+    ids_[slot * ld_ + count] = id;
     counts_[slot] = count += score <= limits_[slot];
     if (__builtin_expect(count >= capacity_, 0)) make_room(slot, refiner);
   }
@@ -47,15 +47,15 @@ class Shortlists {
   };
 
   Candidates candidates(int64_t slot) const {
-    return {owners_[slot].query, ids_ + slot * pitch_, counts_[slot]};
+    return {owners_[slot].query, ids_ + slot * ld_, counts_[slot]};
   }
   void lower_limit(int64_t slot, float distance);
   void thin(int64_t slot, int64_t surplus);
   void make_room(int64_t slot, Refiner& refiner);
 
-  const Frame& frame_;
+  const Quantiser& quantiser_;
   const Bound::Error error_;
-  const int64_t k_, width_, capacity_, pitch_;
+  const int64_t k_, width_, capacity_, ld_;
   Buffer<Owner> owners_;
   Buffer<float> limits_, scores_;
   Buffer<int32_t> counts_, ids_;

@@ -3,12 +3,12 @@
 
 #include <algorithm>
 
+#include "cpu/neighbours/score_tile.h"
 #include "cpu/neighbours/shortlists.h"
-#include "cpu/neighbours/strip.h"
 
 namespace nk::neighbours {
 
-// The most points that a strip sweeps at once, so that their panels stay in L2.
+// The most points that a tile sweeps at once, so that their panels stay in L2.
 inline int64_t block_size(int64_t width) {
   const int64_t fitting = (384 << 10) / (2 * width + 8);
   return std::clamp<int64_t>(fitting - fitting % 64, 64, 512);
@@ -18,15 +18,15 @@ inline int64_t block_size(int64_t width) {
 struct Sweeper {
   Sweeper(const Problem& problem, int64_t seeded, int64_t block, std::mutex* guard = nullptr)
       : self(problem.self),
-        strip(std::max(seeded, block), block),
+        tile(std::max(seeded, block), block),
         refiner(problem, Shortlists::capacity(problem), guard) {}
 
-  // The strip holds the scores of `rows` queries from `query` on, against the points from `first`
+  // The tile holds the scores of `rows` queries from `query` on, against the points from `first`
   // on.
   void exclude_own(int64_t query, int64_t rows, int64_t first) {
     for (int64_t i = 0; self && i < rows; ++i)
-      if (const int64_t own = query + i - first; own >= 0 && own < strip.columns())
-        strip.row(i)[own] = kNaN;
+      if (const int64_t own = query + i - first; own >= 0 && own < tile.columns())
+        tile.row(i)[own] = kNaN;
   }
 
   // Starts the lists from `slot` on with those scores.
@@ -35,12 +35,12 @@ struct Sweeper {
     exclude_own(query, rows, first);
     for (int64_t i = 0; i < rows; ++i) {
       lists.start(slot + i, query + i, squared_norms[i]);
-      lists.seed(slot + i, strip.row(i), strip.columns(), first, nullptr, refiner);
+      lists.seed(slot + i, tile.row(i), tile.columns(), first, nullptr, refiner);
     }
   }
 
   bool self;
-  Strip strip;
+  ScoreTile tile;
   Refiner refiner;
 };
 

@@ -20,16 +20,16 @@ class SelfSweep {
         width_(problem.queries.width),
         workers_(workers),
         block_(block_size(width_)),
-        spans_(padded(pieces(count_, kMostInSpan), 2 * workers)),
-        span_(padded(pieces(count_, spans_), kTileColumns)),
-        frame_(problem.queries),
+        spans_(round_up(ceil_div(count_, kMostInSpan), 2 * workers)),
+        span_(round_up(ceil_div(count_, spans_), kTileColumns)),
+        quantiser_(problem.queries),
         panels_(count_, width_),
-        lists_(problem, frame_, Panels::error(width_), padded(count_, kTileColumns)) {
+        lists_(problem, quantiser_, Panels::error(width_), round_up(count_, kTileColumns)) {
     // Seeding scores each pair twice but selects faster; the costs balance near this size.
     const int64_t wanted = std::max<int64_t>(128, 10000 * (problem.k + 4) / (width_ + 8));
-    group_ = padded(pieces(span_, pieces(span_, wanted)), kTileColumns);
+    group_ = round_up(ceil_div(span_, ceil_div(span_, wanted)), kTileColumns);
     for (int i = 0; i < workers; ++i) sweepers_.emplace_back(problem, group_, block_);
-    std::fill(lists_.limits() + count_, lists_.limits() + padded(count_, kTileColumns), 0.f);
+    std::fill(lists_.limits() + count_, lists_.limits() + round_up(count_, kTileColumns), 0.f);
   }
 
   void run() {
@@ -44,8 +44,8 @@ class SelfSweep {
       const std::scoped_lock lock(locks[one], locks[other]);
       sweep(rows(std::min(one, other)), rows(std::max(one, other)), sweepers_[worker]);
     });
-    const int64_t batch = std::min(Refiner::kMostTogether, pieces(count_, workers_));
-    parallel_tasks(pieces(count_, batch), workers_, [&](int64_t task, int worker) {
+    const int64_t batch = std::min(Refiner::kMostTogether, ceil_div(count_, workers_));
+    parallel_tasks(ceil_div(count_, batch), workers_, [&](int64_t task, int worker) {
       const int64_t begin = task * batch, end = std::min(count_, begin + batch);
       lists_.finish(begin, end, sweepers_[worker].refiner);
       for (int64_t row = begin; row < end; ++row)
@@ -68,9 +68,9 @@ class SelfSweep {
     Refiner::open(problem_, span.begin, span.end);
     for (int64_t begin = span.begin; begin < span.end; begin += group_) {
       const int64_t end = std::min(span.end, begin + group_);
-      panels_.pack(problem_.queries, frame_, begin, end, begin);
+      panels_.pack(problem_.queries, quantiser_, begin, end, begin);
       for (int64_t row = begin; row < end; row += kTileRows) {
-        sweeper.strip.score(panels_, row, panels_, begin, end);
+        sweeper.tile.score(panels_, row, panels_, begin, end);
         sweeper.seed(lists_, row, row, std::min<int64_t>(kTileRows, end - row),
                      panels_.squared_norms() + row, begin);
       }
@@ -85,8 +85,8 @@ class SelfSweep {
     for (int64_t first = right.begin; first < right.end; first += block_) {
       const int64_t last = std::min(right.end, first + block_);
       for (int64_t row = left.begin; row < left.end; row += kTileRows) {
-        sweeper.strip.score(panels_, row, panels_, first, last);
-        sweeper.strip.scan(
+        sweeper.tile.score(panels_, row, panels_, first, last);
+        sweeper.tile.scan(
             kTileRows,
             [=](int64_t i) {
               return [=, own = broadcast(limits[row + i])](int64_t j) {
@@ -107,7 +107,7 @@ class SelfSweep {
   const int workers_;
   const int64_t block_, spans_, span_;
   int64_t group_;
-  const Frame frame_;
+  const Quantiser quantiser_;
   Panels panels_;
   Shortlists lists_;
   std::vector<Sweeper> sweepers_;

@@ -38,14 +38,14 @@ class Tree {
       if (read_point(points_, id, point)) entries_.push_back({0, id});
     count_ = entries_.size();
     while (leaves_ * kLeaf < count_) leaves_ *= 2;
-    ids_.resize(padded(count_, kLeaf));
+    ids_.resize(round_up(count_, kLeaf));
     coordinates_.resize(ids_.size() * width_, kNaN);
     boxes_.resize(4 * leaves_ * width_, kInfinity);
 
     for (int64_t level = 1; level <= leaves_; level *= 2) {
-      const int64_t size = leaves_ / level * kLeaf, batch = pieces(4096, size);
-      const int64_t nodes = pieces(count_, size);
-      parallel_tasks(pieces(nodes, batch), workers, [&](int64_t task, int) {
+      const int64_t size = leaves_ / level * kLeaf, batch = ceil_div(4096, size);
+      const int64_t nodes = ceil_div(count_, size);
+      parallel_tasks(ceil_div(nodes, batch), workers, [&](int64_t task, int) {
         for (int64_t i = task * batch; i < std::min(nodes, (task + 1) * batch); ++i)
           level < leaves_ ? split(i * size, size) : fill_leaf(i);
         problem.check();
@@ -174,15 +174,15 @@ class Tree {
 
 void search_tree(const Problem& problem, int workers) {
   constexpr int64_t kBatch = 128;
-  const Frame frame(problem.reference);
-  const Tree tree(problem, frame.scale, workers);
+  const Quantiser quantiser(problem.reference);
+  const Tree tree(problem, quantiser.scale, workers);
   const int64_t span = tree.seed_span(problem.k), queries = problem.queries.count;
   Refiner::open(problem, 0, queries);
   // A self-search takes its queries in the tree's order, so that each finds the last one's nodes
   // in the cache. The tree lacks the non-finite ones.
   const int64_t count = problem.self ? tree.count() : queries;
-  parallel_tasks(pieces(count, kBatch), workers, [&](int64_t task, int) {
-    Shortlists lists(problem, frame, kError, 1);
+  parallel_tasks(ceil_div(count, kBatch), workers, [&](int64_t task, int) {
+    Shortlists lists(problem, quantiser, kError, 1);
     Refiner refiner(problem, Shortlists::capacity(problem));
     const Buffer<float> scores(span * kLeaf);
     const int64_t begin = task * kBatch, end = std::min(count, begin + kBatch);

@@ -1,4 +1,4 @@
-#include "cpu/neighbours/frame.h"
+#include "cpu/neighbours/quantiser.h"
 
 #include <algorithm>
 
@@ -43,8 +43,8 @@ double locate(const Points& points, double* origin) {
 
 }  // namespace
 
-Frame::Frame(const Points& points) : origin(padded(points.width, kWidth)) {
-  const int64_t width = padded(points.width, kWidth);
+Quantiser::Quantiser(const Points& points) : origin(round_up(points.width, kWidth)) {
+  const int64_t width = round_up(points.width, kWidth);
   std::fill_n(+origin, width, 0.0);
   with_float_type(points.dtype, [&](auto element) {
     using Limits = std::numeric_limits<Acc<decltype(element)>>;

@@ -7,14 +7,14 @@
 
 namespace nk::neighbours {
 
-// A point x has the coordinates x * scale - origin, which are near 1 for typical points. The frame
-// is guessed from a few rows: a poor guess weakens the filter, but never changes a result.
-struct Frame {
+// A point x has the coordinates x * scale - origin, which are near 1 for typical points. Both
+// are guessed from a few rows: a poor guess weakens the filter, but never changes a result.
+struct Quantiser {
   // Coordinates are clamped to this, so that squares stay finite. Clamping shortens distances, so
   // a score still bounds a distance from below.
   static constexpr float kExtent = 0x1p40f;
 
-  explicit Frame(const Points& points);
+  explicit Quantiser(const Points& points);
 
   double scale;           // a power of two
   Buffer<double> origin;  // exact in the input's accumulator type, and zero-padded
@@ -22,7 +22,8 @@ struct Frame {
   float reach;            // beyond this, points may be clamped or distances may overflow
 };
 
-// What is known of the true distance d in a frame, given a score s of a query whose norm is r:
+// What is known of the true distance d in those coordinates, given a score s of a query whose norm
+// is r:
 //   sqrt(s - floor) / growth - slack <= d <= (sqrt(s + floor) + slack) * growth
 // docs/neighbours.md derives it.
 class Bound {
@@ -34,13 +35,13 @@ class Bound {
     float relative, absolute, rounding;
   };
 
-  Bound(const Frame& frame, Error error, float squared_norm) {
+  Bound(const Quantiser& quantiser, Error error, float squared_norm) {
     const float norm = (std::sqrt(squared_norm) + error.absolute) * (1.01f + error.rounding);
     // The last term covers this class's own arithmetic and ties between rounded distances.
     growth_ = 1 / (1 - error.relative - 2 * error.rounding - 0x1p-19f);
-    slack_ = 2 * (error.relative * norm + error.absolute) + frame.resolution;
+    slack_ = 2 * (error.relative * norm + error.absolute) + quantiser.resolution;
     floor_ = error.rounding < 0.01f ? 3 * error.rounding * norm * norm : kInfinity;
-    reach_ = frame.reach - norm;
+    reach_ = quantiser.reach - norm;
   }
 
   // No point that is within `distance`, or ties with it, has a higher score.

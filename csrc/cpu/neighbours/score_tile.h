@@ -6,30 +6,30 @@
 
 namespace nk::neighbours {
 
-class Strip {
+class ScoreTile {
  public:
   static constexpr int64_t kMostColumns = 1 << 15;
 
-  Strip(int64_t most_columns, int64_t most_scanned)
-      : pitch_(padded(most_columns, 64) + 16),  // rows a power of two apart would share cache sets
-        scores_(kTileRows * pitch_),
-        masks_(kTileRows * pieces(most_scanned, kWord) + 1),
-        starts_(kTileRows * pieces(most_scanned, kWord) + 1),
-        hits_(kTileRows * padded(most_scanned, kWord) + kUnrolled) {}
+  ScoreTile(int64_t most_columns, int64_t most_scanned)
+      : ld_(round_up(most_columns, 64) + 16),  // rows a power of two apart would share cache sets
+        scores_(kTileRows * ld_),
+        masks_(kTileRows * ceil_div(most_scanned, kWord) + 1),
+        starts_(kTileRows * ceil_div(most_scanned, kWord) + 1),
+        hits_(kTileRows * round_up(most_scanned, kWord) + kUnrolled) {}
 
   void score(const Panels& rows, int64_t row, const Panels& columns, int64_t begin, int64_t end) {
-    columns_ = padded(end - begin, kTileColumns);
-    rows.score(row, columns, begin, begin + columns_, scores_, pitch_);
+    columns_ = round_up(end - begin, kTileColumns);
+    rows.score(row, columns, begin, begin + columns_, scores_, ld_);
   }
 
   int64_t columns() const { return columns_; }
-  float* row(int64_t index) const { return scores_ + index * pitch_; }
+  float* row(int64_t index) const { return scores_ + index * ld_; }
 
   // Calls visit(row, column, score) for each score of the first `rows` rows that is at most
   // limit(row, column), a vector. Hits fall at random, so it lists them before it branches on them.
   template <class Limit, class Visit>
   NK_INLINE void scan(int64_t rows, Limit limit, Visit visit) {
-    const int64_t columns = columns_, pitch = pitch_;
+    const int64_t columns = columns_, ld = ld_;
     uint64_t* __restrict masks = masks_;
     uint32_t* __restrict starts = starts_;
     int64_t words = 0;
@@ -63,7 +63,7 @@ class Strip {
     const float* scores = scores_;
     for (const uint32_t* hit = hits_; hit != end; ++hit) {
       const int64_t i = *hit / kMostColumns, j = *hit % kMostColumns;
-      visit(i, j, scores[i * pitch + j]);
+      visit(i, j, scores[i * ld + j]);
     }
   }
 
@@ -71,7 +71,7 @@ class Strip {
   static constexpr int64_t kWord = 64;
   static constexpr int kUnrolled = 4;
 
-  int64_t pitch_, columns_ = 0;
+  int64_t ld_, columns_ = 0;
   Buffer<float> scores_;
   Buffer<uint64_t> masks_;
   Buffer<uint32_t> starts_, hits_;
