@@ -15,6 +15,7 @@ from ndsgd_kernels.dimension.estimators import (
 from ndsgd_kernels.dimension.monitor import LIDMonitor
 from ndsgd_kernels.dimension.regularizer import lid_regularizer
 from ndsgd_kernels.dimension.sharded import sharded_knn, sharded_lid
+from ndsgd_kernels.index import Index
 from ndsgd_kernels.noisy_labels.auditing.audit import audit
 from ndsgd_kernels.noisy_labels.auditing.report import AuditReport
 from ndsgd_kernels.noisy_labels.auto import Auto
@@ -45,6 +46,7 @@ __all__ = [
     "Clipper",
     "ClippingError",
     "ForwardCorrection",
+    "Index",
     "Indexed",
     "LIDMonitor",
     "LabelAudit",

@@ -7,10 +7,14 @@ from torch import Tensor
 
 from ndsgd_kernels.reference.knn import knn, knn_backward
 
+NATIVE_METRICS = True
 
-def lid(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
+
+def lid(
+    x: Tensor, reference: Tensor | None, k: int, metric: str = "euclidean"
+) -> tuple[Tensor, Tensor, Tensor]:
     """The estimates [B, N], and the distances and indices of the search."""
-    distances, indices = knn(x, reference, k)
+    distances, indices = knn(x, reference, k, metric)
     return hill(distances), distances, indices
 
 
@@ -22,10 +26,11 @@ def lid_backward(
     distances: Tensor,
     indices: Tensor,
     to_reference: bool,
+    metric: str = "euclidean",
 ) -> tuple[Tensor, Tensor]:
     """What `knn_backward` returns, given `grad` [B, N] for the estimates."""
     by_distance = hill_backward(grad, estimates, distances)
-    return knn_backward(by_distance, x, reference, distances, indices, to_reference)
+    return knn_backward(by_distance, x, reference, distances, indices, to_reference, metric)
 
 
 def hill(distances: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from decimal import Decimal
 
+import numpy as np
 import torch
 
 
@@ -91,6 +92,43 @@ def assert_exact(found, x, reference=None, same_indices=False):
     if same_indices:
         order = pairs.to(distances.dtype).sort(stable=True).indices[:, :k]
         assert torch.equal(indices, order.masked_fill(missing, -1))
+
+
+def assert_best(found, x, reference=None, metric="euclidean", own_rows=False):
+    """`assert_exact` for any metric. Products are judged in long doubles, where none overflows.
+
+    With `own_rows`, `x` is the first rows of a self-search of `reference`.
+    """
+    if metric == "euclidean":
+        return assert_exact(found, x, reference)
+    values, indices = (t.detach().cpu().numpy() for t in found)
+    rows = (x, x if reference is None else reference)
+    a, b = (t.detach().double().cpu().numpy().astype(np.longdouble) for t in rows)
+    with np.errstate(all="ignore"):
+        lengths = [np.sqrt((t * t).sum(1)) for t in (a, b)]
+        usable = [np.isfinite(n) & ((n > 0) | (metric != "cosine")) for n in lengths]
+        scales = np.outer(*lengths)
+        pairs = 1 - a @ b.T / scales if metric == "cosine" else -(a @ b.T)
+        errors = 1e-14 * np.sqrt(abs(pairs)) + 1e-17 if metric == "cosine" else 1e-14 * scales
+        pairs[:, ~usable[1]] = np.nan
+        if reference is None or own_rows:
+            np.fill_diagonal(pairs, np.nan)
+        assert np.isnan(values[~usable[0]]).all()
+        assert (indices[~usable[0]] == -1).all()
+        values, indices, pairs, errors = (t[usable[0]] for t in (values, indices, pairs, errors))
+        values = values if metric == "cosine" else -values
+        order = np.argsort(pairs, 1)[:, : indices.shape[1]]
+        missing = np.isnan(np.take_along_axis(pairs, order, 1))
+        assert np.array_equal(indices == -1, missing)
+        assert (values[missing] == np.inf).all()
+        limits = np.finfo(values.dtype)
+        error = limits.tiny + sum(np.take_along_axis(errors, at, 1) for at in (order, indices))
+        for at in (order, indices):
+            truth = np.take_along_axis(pairs, at, 1)
+            close = abs(values - truth) <= error + max(limits.eps, 1e-12) * abs(truth)
+            assert (close | (values == truth.astype(values.dtype)) | missing).all()
+    tied = values[:, 1:] == values[:, :-1]
+    assert ((values[:, 1:] > values[:, :-1]) | tied & (np.diff(indices) > 0) | missing[:, 1:]).all()
 
 
 def hill(distances):

@@ -11,6 +11,8 @@ _callback: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 @contextmanager
 def reporting_to(progress: Progress) -> Iterator[None]:
+    if not callable(progress):
+        raise TypeError(f"progress must be a function of the share done, got {progress!r}")
     token = _callback.set(progress)
     try:
         yield

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from ndsgd_kernels.common.modules import find_layer, first_tensor
+from ndsgd_kernels.common.state import Stateful
 from ndsgd_kernels.dimension.estimators import pooled_dimension
 from ndsgd_kernels.dimension.regularizer import batch_lid
 
-VERSION = 1
 
-
-class LIDMonitor:
+class LIDMonitor(Stateful):
     """Records the mean LID of each named layer's output, within the batch, as the model trains.
 
     Calls in eval mode are ignored, and so are those that checkpointing repeats. Recording changes
@@ -28,6 +27,8 @@ class LIDMonitor:
         k: The number of neighbours; lower in a batch too short for it.
         every: Record one call in this many, from the first.
     """
+
+    _saved = ("_history", "_calls")
 
     def __init__(
         self, model: nn.Module, layers: str | Iterable[str], k: int = 20, every: int = 1
@@ -42,7 +43,7 @@ class LIDMonitor:
             raise ValueError("layers must name at least one layer")
         self.k, self.every = k, every
         self._calls = dict.fromkeys(modules, 0)
-        self._values: dict[str, list[float]] = {name: [] for name in modules}
+        self._history: dict[str, list[float]] = {name: [] for name in modules}
         self._unread: dict[str, list[Tensor]] = {name: [] for name in modules}
         self._hooks = [
             module.register_forward_hook(functools.partial(self._hook, name))
@@ -52,22 +53,18 @@ class LIDMonitor:
     @property
     def history(self) -> dict[str, list[float]]:
         """Each layer's values: item i is of its call i * every, and NaN if that had no estimate."""
-        for name, unread in self._unread.items():
-            self._values[name] += [value.item() for value in unread]
-            unread.clear()
-        return {name: list(values) for name, values in self._values.items()}
+        self._read()
+        return {name: list(values) for name, values in self._history.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, "history": self.history, "calls": dict(self._calls)}
+        self._read()
+        return super().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != VERSION or not {"history", "calls"} <= state.keys():
-            raise ValueError(f"state is not a version {VERSION} state of LIDMonitor")
-        if state["calls"].keys() != self._calls.keys():
+        if state.get("calls", self._calls).keys() != self._calls.keys():
             raise ValueError(f"state is of layers {list(state['calls'])}, not {list(self._calls)}")
-        self._calls = dict(state["calls"])
-        self._values = {name: list(state["history"][name]) for name in self._calls}
-        self._unread = {name: [] for name in self._calls}
+        self._read()
+        super().load_state_dict(state)
 
     def detach(self) -> None:
         """Stop recording and leave the model as it was. The history stays."""
@@ -79,6 +76,11 @@ class LIDMonitor:
 
     def __exit__(self, *_: object) -> None:
         self.detach()
+
+    def _read(self) -> None:
+        for name, unread in self._unread.items():
+            self._history[name] += [value.item() for value in unread]
+            unread.clear()
 
     def _hook(self, name: str, module: nn.Module, _: object, output: object) -> None:
         if module.training:
@@ -94,6 +96,6 @@ class LIDMonitor:
             return
         value = pooled_dimension(batch_lid(first_tensor(output).detach(), self.k))
         if value.is_cpu:
-            self._values[name].append(value.item())
+            self._history[name].append(value.item())
         else:
             self._unread[name].append(value)

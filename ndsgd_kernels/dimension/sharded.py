@@ -7,16 +7,16 @@ best of each shard come back to be merged.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.ops import search
-from ndsgd_kernels.ops.knn import cosine_distances, knn, pull_back
+from ndsgd_kernels.ops.knn import knn, pull_back
 from ndsgd_kernels.ops.library import FLOAT_DTYPES, check_same_device
+from ndsgd_kernels.ops.lid import in_unit_distances
 from ndsgd_kernels.ops.search import Metric
 from ndsgd_kernels.reference.lid import hill
 
@@ -38,8 +38,7 @@ def sharded_knn(
     Indices count through the shards in rank order. Without `reference`, the shards are the ranks'
     `x`, and a row is not its own neighbour.
     """
-    distances, indices = _search(x, k, reference, metric, group, least=1)
-    return cosine_distances(distances, x.dtype) if metric == "cosine" else distances, indices
+    return _search(x, k, reference, metric, group, least=1)
 
 
 def sharded_lid(
@@ -50,8 +49,8 @@ def sharded_lid(
     metric: Metric = "euclidean",
     group: "dist.ProcessGroup | None" = None,
 ) -> Tensor:
-    """`lid` on the search of `sharded_knn`."""
-    return hill(_search(x, k, reference, metric, group, least=2)[0]).to(accumulator(x.dtype))
+    """`lid` on the search of `sharded_knn`: [N]."""
+    return in_unit_distances(hill(_search(x, k, reference, metric, group, least=2)[0]), metric)
 
 
 @dataclass(frozen=True)
@@ -95,13 +94,15 @@ def _search(
     least: int,
 ) -> tuple[Tensor, Tensor]:
     ranks = _agree(x, k, reference, metric, group)
+    if least > 1:
+        search.check_is_distance(metric)
     most = sum(ranks.points) - (reference is None)
     if not least <= k <= most:
         raise ValueError(
             f"k must be from {least} to {most}, the rows that the shards offer, got {k}"
         )
-    x, reference = search.in_metric(x, reference, metric)
-    return _Search.apply(x, x if reference is None else reference, k, reference is None, ranks)
+    shard = x if reference is None else reference
+    return _Search.apply(x, shard, k, metric, reference is None, ranks)
 
 
 def _agree(
@@ -120,11 +121,13 @@ def _agree(
     try:
         search.check_arguments(x, k, reference, False, metric)
         check_same_device("reference", shard, "x", x)
+        if shard.dtype != x.dtype:
+            raise TypeError(f"reference is {shard.dtype}, but x is {x.dtype}")
         if shard.shape[1] != x.shape[1]:
             raise ValueError(f"reference has {shard.shape[1]} features, but x has {x.shape[1]}")
         tracked = torch.is_grad_enabled() and (x.requires_grad or shard.requires_grad)
         facts = [len(x), len(shard), int(k), x.shape[1], FLOAT_DTYPES.index(x.dtype)]
-        facts += [get_args(Metric).index(metric), reference is None, tracked]
+        facts += [search.METRICS.index(metric), reference is None, tracked]
     except (TypeError, ValueError) as error:
         mistake, facts = error, [-1] * (2 + len(names))
     mine = torch.tensor(facts, device=x.device)
@@ -152,27 +155,28 @@ def _at_least(shard: Tensor, rows: int) -> Tensor:
 class _Search(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, shard: Tensor, k: int, self_search: bool, ranks: _Ranks
+        ctx: Any, x: Tensor, shard: Tensor, k: int, metric: Metric, self_search: bool, ranks: _Ranks
     ) -> tuple[Tensor, Tensor]:
         wanted, first = k + self_search, ranks.first_point
         points = _at_least(shard, wanted)
+        sign = -1 if metric == "inner_product" else 1
         distances, indices = search.empty_neighbours(x, k)
         for rank, rows in ranks.chunks(x.shape[1], wanted):
-            near, local = knn(ranks.share(x, rank, rows), wanted, points)
+            near, local = knn(ranks.share(x, rank, rows), wanted, points, metric=metric)
             usable = (local >= 0) & (local < len(shard))
             if self_search and rank == ranks.own:
                 usable &= local != torch.arange(rows.start, rows.stop, device=x.device)[:, None]
-            offers = ranks.collect(near.where(usable, math.nan), rank)
+            offers = ranks.collect((sign * near).where(usable, math.nan), rank)
             names = ranks.collect((local + first).where(usable, -1), rank)
             if offers and names:
                 # Shards come in the order of their indices, so a stable sort settles ties.
                 best, order = (t[:, :k] for t in torch.cat(offers, 1).sort(stable=True))
                 indices[rows] = torch.cat(names, 1).gather(1, order)
-                finite = x[rows].isfinite().all(1, keepdim=True)
-                distances[rows] = best.masked_fill(best.isnan() & finite, math.inf)
+                missing = best.isnan() & ~near[:, :1].isnan()
+                distances[rows] = sign * best.masked_fill(missing, math.inf)
         ctx.save_for_backward(x, shard, distances, indices)
         ctx.mark_non_differentiable(indices)
-        ctx.ranks = ranks
+        ctx.ranks, ctx.metric = ranks, metric
         return distances, indices
 
     @staticmethod
@@ -189,9 +193,11 @@ class _Search(torch.autograd.Function):
             )
             local = names - ranks.first_point  # the kernels skip an index that is out of range
             found = near, local.where(local < len(shard), -1)
-            to_queries, part = pull_back(pull, queries.to(grad.dtype), points, found, to_reference)
+            to_queries, part = pull_back(
+                pull, queries.to(grad.dtype), points, found, to_reference, ctx.metric
+            )
             dist.reduce(to_queries, group=ranks.group, group_dst=rank)
             to_points += part
             if rank == ranks.own:
                 to_x[rows] = to_queries
-        return to_x, to_points[: len(shard)] if to_reference else None, None, None, None
+        return to_x, to_points[: len(shard)] if to_reference else None, None, None, None, None

@@ -1,41 +1,62 @@
-"""What `knn` and `lid` share: argument checks, metrics, and the folding of batch axes."""
+"""What `knn` and `lid` share: argument checks, routes, and the folding of batch axes."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.common.precision import accumulator, widest
+from ndsgd_kernels import backends
+from ndsgd_kernels.common.arrays import Array, as_floats, as_tensor
+from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.common.progress import Progress, reporting_to
 from ndsgd_kernels.ops import routing
+from ndsgd_kernels.ops.adapters import EveryMetric
 from ndsgd_kernels.ops.library import check_floats, check_same_device
 
-Metric = Literal["euclidean", "cosine"]
+Metric = Literal["euclidean", "cosine", "inner_product"]
+METRICS = get_args(Metric)
 
 MAX_ROWS = 2**31 - 1024  # kernels keep padded row numbers in 32 bits
+
+# The arguments that the ops `knn` and `lid` take. `reference` may have a narrower dtype than `x`.
+ARGUMENTS = (
+    'Tensor x, Tensor? reference, SymInt k, str metric="euclidean", Tensor? batch=None, '
+    "Tensor? reference_batch=None"
+)
 
 
 def search(
     op: Callable[..., Sequence[Tensor]],
     x: Tensor,
     k: int,
-    reference: Tensor | None,
+    reference: Array | None,
     batched: bool,
     metric: Metric,
+    batch: Array | None,
+    reference_batch: Array | None,
     progress: Progress | None,
 ) -> Sequence[Tensor]:
     """Call a search op with the public arguments."""
-    check_arguments(x, k, reference, batched, metric)
-    x, reference = in_metric(x, reference, metric)
+    y = None if reference is None else as_floats("reference", reference)
+    check_arguments(x, k, y, batched, metric)
+    if y is not None and y.dtype != x.dtype:
+        x = x.to(torch.promote_types(x.dtype, y.dtype))
+    if batch is not None:
+        batch = as_tensor("batch", batch).to(x.device)
+    if reference_batch is not None:
+        reference_batch = as_tensor("reference_batch", reference_batch).to(x.device)
     if progress is None:
-        return op(x, reference, k)
-    if not callable(progress):
-        raise TypeError(f"progress must be a function of the share done, got {progress!r}")
+        return op(x, y, k, metric, batch, reference_batch)
     with reporting_to(progress):
-        return op(x, reference, k)
+        return op(x, y, k, metric, batch, reference_batch)
+
+
+def kernels(op: str, device: torch.device) -> Any:
+    """The kernels of `op` for `device`, each of which takes a metric."""
+    module = backends.kernels(op, device)
+    return module if hasattr(module, "NATIVE_METRICS") else EveryMetric(module, device)
 
 
 def is_unobserved(x: Tensor, reference: Tensor | None) -> bool:
@@ -46,35 +67,35 @@ def check_arguments(
     x: Tensor, k: int, reference: Tensor | None, batched: bool, metric: Metric
 ) -> None:
     """The checks that must come before an op, whose schema would hide the cause."""
+    if not isinstance(batched, (int, np.bool_)):
+        raise TypeError(
+            f"batched must be True or False, got {type(batched).__name__}: "
+            "pass each row's set as batch=..."
+        )
     check_points("x", x, batched)
     if reference is not None:
         check_points("reference", reference, batched)
-        check_same_dtype(x, reference)
+    check_integer(k)
+    check_metric(metric, x)
+
+
+def check_integer(k: int) -> None:
     if isinstance(k, bool) or not isinstance(k, (int, np.integer, torch.SymInt)):
         raise TypeError(f"k must be an integer, got {k!r}")
     if not -MAX_ROWS <= k <= MAX_ROWS:
         raise ValueError(f"k is out of range: {k}")
-    if metric not in ("euclidean", "cosine"):
-        raise ValueError(f"metric must be 'euclidean' or 'cosine', got {metric!r}")
 
 
-def in_metric(x: Tensor, reference: Tensor | None, metric: Metric) -> tuple[Tensor, Tensor | None]:
-    """Points whose Euclidean distances are in the order of the metric's."""
-    if metric == "euclidean":
-        return x, reference
-    return directions(x), None if reference is None else directions(reference)
-
-
-def directions(x: Tensor) -> Tensor:
-    """The rows at unit length, wide enough that small angles survive. A zero row becomes NaN."""
-    if not x.shape[-1]:
+def check_metric(metric: str, x: Tensor) -> None:
+    if metric not in METRICS:
+        raise ValueError(f"metric must be one of {METRICS}, got {metric!r}")
+    if metric == "cosine" and not x.shape[-1]:
         raise ValueError("metric='cosine' needs rows with at least one feature")
-    x = x.to(widest(x.device))
-    largest = x.detach().abs().amax(-1, keepdim=True)
-    usable = (largest > 0) & largest.isfinite()
-    # After this division the squares are in range, and parallel rows are equal to the last bit.
-    x = x.where(usable, 1) / largest.where(usable, 1)
-    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).where(usable, math.nan)
+
+
+def check_is_distance(metric: str) -> None:
+    if metric == "inner_product":
+        raise ValueError("a dimension needs distances: metric must be 'euclidean' or 'cosine'")
 
 
 def check_points(name: str, points: Tensor, batched: bool) -> None:
@@ -88,19 +109,24 @@ def check_points(name: str, points: Tensor, batched: bool) -> None:
         )
 
 
-def check_same_dtype(x: Tensor, reference: Tensor) -> None:
-    if reference.dtype != x.dtype:
-        raise TypeError(f"reference is {reference.dtype}, but x is {x.dtype}")
-
-
-def check_search(x: Tensor, reference: Tensor | None, k: int, least: int) -> None:
+def check_search(
+    x: Tensor,
+    reference: Tensor | None,
+    k: int,
+    least: int,
+    metric: str = "euclidean",
+    batch: Tensor | None = None,
+    reference_batch: Tensor | None = None,
+) -> None:
     """The checks that the kernels rely on. `reference` has the batch axes of `x`, or none."""
     check_points("x", x, batched=True)
+    check_metric(metric, x)
     if reference is None:
         most, source = x.shape[-2] - 1, "other rows of x"
     else:
         check_points("reference", reference, batched=True)
-        check_same_dtype(x, reference)
+        if reference.dtype != x.dtype and torch.promote_types(reference.dtype, x.dtype) != x.dtype:
+            raise TypeError(f"reference is {reference.dtype}, but x is {x.dtype}")
         check_same_device("reference", reference, "x", x)
         if reference.shape[-1] != x.shape[-1] or reference.shape[:-2] not in ((), x.shape[:-2]):
             raise ValueError(
@@ -110,10 +136,32 @@ def check_search(x: Tensor, reference: Tensor | None, k: int, least: int) -> Non
         most, source = reference.shape[-2], "rows of reference"
     if k < least:
         raise ValueError(f"k must be at least {least}, got {k}")
-    if k > most:
+    if batch is not None or reference_batch is not None:
+        _check_batches(x, reference, batch, reference_batch)  # any set may be short of k rows
+    elif k > most:
         raise ValueError(f"k must be at most {max(most, 0)}, the number of {source}, got {k}")
     if most > MAX_ROWS or x.shape[-2] > MAX_ROWS:
         raise ValueError(f"x and reference may have at most {MAX_ROWS} rows each")
+
+
+def _check_batches(
+    x: Tensor, reference: Tensor | None, batch: Tensor | None, reference_batch: Tensor | None
+) -> None:
+    if batch is None or (reference is None) != (reference_batch is None):
+        raise ValueError(
+            "pass batch alone for a self-search, and reference_batch too with a reference"
+        )
+    for name, ids, points in ("batch", batch, x), ("reference_batch", reference_batch, reference):
+        if ids is None or points is None:
+            continue
+        check_same_device(name, ids, "x", x)
+        if ids.is_floating_point() or ids.is_complex():
+            raise TypeError(f"{name} must hold integers, got {ids.dtype}")
+        if points.ndim != 2 or ids.shape != points.shape[:1]:
+            raise ValueError(
+                f"{name} must have one entry for each row of an [N, D] array: "
+                f"it is {list(ids.shape)} for {list(points.shape)}"
+            )
 
 
 def check_saved(
@@ -129,10 +177,10 @@ def check_saved(
 
 
 def check_neighbours(
-    x: Tensor, reference: Tensor | None, distances: Tensor, indices: Tensor
+    x: Tensor, reference: Tensor | None, distances: Tensor, indices: Tensor, metric: str
 ) -> None:
     k = indices.shape[-1] if indices.ndim else 1
-    check_search(x, reference, k, least=1)
+    check_search(x, reference, 0, 0, metric)  # in a ragged batch, k may exceed the rows
     check_saved("distances", distances, x, (*x.shape[:-1], k), accumulator(x.dtype))
     check_saved("indices", indices, x, distances.shape, torch.int64)
 
@@ -145,8 +193,8 @@ def empty_neighbours(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def zero_gradients(
     x: Tensor, reference: Tensor | None, to_reference: bool
 ) -> tuple[Tensor, Tensor]:
-    shape = reference.shape if to_reference and reference is not None else (0,)
-    return x.new_zeros(x.shape), x.new_zeros(shape)
+    wanted = to_reference and reference is not None
+    return x.new_zeros(x.shape), reference.new_zeros(reference.shape) if wanted else x.new_zeros(0)
 
 
 def _as_sets(tensor: Tensor, x: Tensor, reference: Tensor | None) -> Tensor:
@@ -158,10 +206,12 @@ def _as_sets(tensor: Tensor, x: Tensor, reference: Tensor | None) -> Tensor:
     return tensor.flatten(0, x.ndim - 3)
 
 
-def run_forward(kernel: Callable[..., Any], x: Tensor, reference: Tensor | None, k: int) -> Any:
+def run_forward(
+    kernel: Callable[..., Any], x: Tensor, reference: Tensor | None, k: int, metric: str
+) -> Any:
     """Call a backend's search, and give its results the batch axes of `x`."""
     y = None if reference is None else _as_sets(reference, reference, None)
-    results = kernel(_as_sets(x, x, reference), y, k)
+    results = kernel(_as_sets(x, x, reference), y, k, metric)
     *rows, _ = x.shape
     # In place: autograd would not let a caller modify a view that an op returned.
     return tuple(t.resize_(*rows, k) if t.ndim == 3 else t.resize_(rows) for t in results)
@@ -174,11 +224,14 @@ def run_backward(
     reference: Tensor | None,
     saved: Sequence[Tensor],
     to_reference: bool,
+    metric: str,
 ) -> tuple[Tensor, Tensor]:
     """Call a backend's backward, and give the gradients the shapes of the inputs."""
-    if not x.numel():
+    if not x.numel() or (reference is not None and not reference.numel()):
         return zero_gradients(x, reference, to_reference)
     grad, queries, *saved = (_as_sets(t, x, reference) for t in (grad, x, *saved))
-    y = None if reference is None else _as_sets(reference, reference, None)
-    to_x, to_y = kernel(grad, queries, y, *saved, to_reference and y is not None)
-    return to_x.view_as(x), to_y.view_as(reference) if to_reference and y is not None else to_y
+    y = None if reference is None else _as_sets(reference, reference, None).to(x.dtype)
+    to_x, to_y = kernel(grad, queries, y, *saved, to_reference and y is not None, metric)
+    if to_reference and reference is not None:
+        to_y = to_y.view_as(reference).to(reference.dtype)
+    return to_x.view_as(x), to_y

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,13 @@ import torch
 
 import ndsgd_kernels as nk
 from ndsgd_kernels.backends import cpu
-from tests.point_sets import POINT_SETS, assert_exact
+from ndsgd_kernels.backends.cpu import basis
+from ndsgd_kernels.ops.search import empty_neighbours
+from tests.point_sets import POINT_SETS, assert_best, assert_exact
 
 pytestmark = pytest.mark.skipif(not cpu.targets(), reason="the C++ extension was not built")
+
+EVERY_KIND = "NDSGD_RANDOM_SHAPES" in os.environ  # which asks for a long run
 
 # queries, reference rows (None for a self-search), features, k
 PATHS = {
@@ -22,7 +27,8 @@ PATHS = {
     "chunks of features": (130, None, 1100, 3),
     "large k": (400, None, 5, 330),
     "blocks of a reference": (37, 2900, 150, 6),
-    "split reference": (3, 40_000, 9, 5),
+    "split reference": (14, 12_000, 9, 5),
+    "few queries": (3, 13_000, 9, 5),
     "tree": (1700, None, 2, 1),
     "tree of a reference": (3000, 850, 1, 1),
     "few points": (23, None, 33, 9),
@@ -66,6 +72,82 @@ def test_every_path_is_exact_on_hostile_data(path, kind):
     queries, points, width, k = PATHS[path]
     x, reference = make(kind, queries, points, width)
     assert_all_exact(on_each_target(lambda: nk.knn(x, k, reference)), x, reference)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+@pytest.mark.parametrize("path", PATHS)
+def test_every_path_is_exact_under_every_metric(path, metric):
+    queries, points, width, k = PATHS[path]
+    kinds = list(POINT_SETS)
+    for kind in kinds if EVERY_KIND else kinds[list(PATHS).index(path) % 7 :: 7]:
+        x, reference = make(kind, queries, points, width)
+        for found in on_each_target(partial(nk.knn, x, k, reference, metric=metric)):
+            if reference is None:  # the judge is slow, so it sees the first rows
+                assert_best([t[:20] for t in found], x[:20], x, metric, own_rows=True)
+            else:
+                assert_best([t[:20] for t in found], x[:20], reference, metric)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
+@pytest.mark.parametrize("kind", POINT_SETS)
+def test_int8_codes_are_exact_with_any_basis(kind, metric):
+    x, reference = make(kind, 7, 700, 37)
+    x[0] = reference[5]
+    excluded = torch.rand(700) < 0.2
+    left = reference.masked_fill(excluded[:, None], torch.nan)
+
+    def search(directions):
+        found = empty_neighbours(x, 3)
+        cpu.native().Index(reference, metric, directions).search(x, excluded, *found, None, id)
+        return found
+
+    # One basis knows nothing of the data, and the other leaves no remainder.
+    bases = [torch.linalg.qr(torch.randn(37, n).double()).Q.float().contiguous() for n in (6, 37)]
+    for directions in (None, *bases):
+        for found in on_each_target(partial(search, directions)):
+            assert_best(found, x, left, metric)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
+def test_embeddings_get_a_basis_and_the_same_results(metric, monkeypatch):
+    x = (torch.randn(4200, 96) * 0.7 ** torch.arange(96)) @ torch.randn(96, 96) + 1
+    assert basis.strong_directions(x, metric) is not None
+    assert basis.strong_directions(torch.randn(4200, 96), metric) is None
+    expected = nk.knn(x, 4, metric=metric)
+    monkeypatch.setattr(basis, "LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(basis, "_cost", lambda size, *_: size / 100)
+    assert all(map(torch.equal, nk.knn(x, 4, metric=metric), expected))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
+@pytest.mark.parametrize("width", [2, 40])
+def test_many_copies_go_to_the_lowest_indices(metric, width):
+    x = torch.randn(5, width)[torch.randint(5, (400,))]
+    x[::9], x[7] = torch.randn(45, width), torch.nan
+
+    def searches():
+        index = nk.Index(x, metric)
+        found = [nk.knn(x, 4, metric=metric), nk.knn(x[:30], 4, x, metric=metric)]
+        return [
+            *found,
+            index.search(x[:9], 4),
+            nk.knn(x[1:2] * 2, 4, x, metric=metric),
+            nk.lid(x, 3),
+        ]
+
+    with nk.backend("reference"):
+        expected = searches()
+    for result in on_each_target(searches):
+        torch.testing.assert_close(result, expected, equal_nan=True)
+
+
+def test_copies_do_not_make_a_search_quadratic():
+    # Scoring these ties one by one would take a minute, which is 600 reports.
+    x, reports = torch.randint(2, (300_000, 3)).float(), []
+    distances, indices = nk.knn(x, 3, progress=reports.append)
+    assert len(reports) < 20
+    assert not distances.any()
+    assert torch.equal(indices[-1], (x == x[-1]).all(1).nonzero()[:3, 0])
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NDSGD_RANDOM_SHAPES", 40))))

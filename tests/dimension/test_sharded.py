@@ -31,7 +31,9 @@ def check_search(rank, kind, queries, points, metric="euclidean", group=None):
     def run(knn, lid, inputs, weights, **options):
         x, reference = (*inputs, None)[:2]
         distances, indices = knn(x, 6, reference, metric=metric, **options)
-        estimates = lid(x, 6, reference, metric=metric, **options)
+        estimates = lid(
+            x, 6, reference, metric=metric.replace("inner_product", "cosine"), **options
+        )
         ((distances * weights).sum() + estimates.log().sum()).backward()
         return distances, indices, estimates
 
@@ -74,6 +76,7 @@ def run_rank(rank, store):
     check_search(rank, "all equal", [9, 0, 9], None)
     check_search(rank, "non-finite", [3, 3, 1], None)
     check_search(rank, "gaussian", [5, 6, 7], [9, 2, 9], "cosine")
+    check_search(rank, "lattice", [5, 2, 7], None, "inner_product")
     pair = dist.new_group([1, 2])
     if rank:
         check_search(rank - 1, "lattice", [8, 11], None, group=pair)

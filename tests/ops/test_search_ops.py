@@ -71,8 +71,16 @@ def test_compiles_to_one_graph(dynamic):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"x": np.zeros((6, 3))}, TypeError, "x must be a tensor"),
-        ({"x": X.long()}, TypeError, "x must be float32"),
+        ({"x": np.full((6, 3), "a")}, TypeError, "x must hold real numbers"),
+        ({"x": [[1, 2], [3]]}, TypeError, "x must hold numbers"),
+        ({"x": None}, TypeError, "x must hold numbers, got NoneType"),
+        ({"x": X.cfloat()}, TypeError, "x must be float32"),
+        ({"x": X.long() + 2**53 + 1}, ValueError, "which float64 would round"),
+        ({"batched": torch.zeros(6).long()}, TypeError, "pass each row's set as batch="),
+        ({"batch": X[:, 0]}, TypeError, "batch must hold integers"),
+        ({"batch": [0, 1]}, ValueError, "batch must have one entry for each row"),
+        ({"batch": [0] * 6, "reference": X}, ValueError, "reference_batch too"),
+        ({"reference_batch": [0] * 6}, ValueError, "batch alone for a self-search"),
         ({"x": X.to_sparse()}, TypeError, "x must be a dense"),
         ({"x": X[0]}, ValueError, r"x must have shape \[N, D\]"),
         ({"x": X[None]}, ValueError, "batched=True"),
@@ -85,7 +93,6 @@ def test_compiles_to_one_graph(dynamic):
         ({"reference": X[:0]}, ValueError, "k must be at most 0"),
         ({"reference": X[:, :2]}, ValueError, "reference must have the features of x"),
         ({"reference": X[None], "batched": True}, ValueError, "reference must have"),
-        ({"reference": X.double(), "metric": "cosine"}, TypeError, "reference is torch.float64"),
         ({"reference": X.to("meta")}, ValueError, "reference is on meta"),
         ({"reference": X[:1].expand(2**31, 3)}, ValueError, "at most 2147482624 rows"),
         ({"metric": "manhattan"}, ValueError, "metric must be"),
@@ -100,6 +107,11 @@ def test_a_mistake_names_its_argument(op, arguments, error, message):
 def test_lid_needs_two_neighbours():
     with pytest.raises(ValueError, match="k must be at least 2"):
         nk.lid(X, 1)
+
+
+def test_lid_needs_a_distance():
+    with pytest.raises(ValueError, match="a dimension needs distances"):
+        nk.lid(X, 2, metric="inner_product")
 
 
 def test_k_may_be_a_numpy_integer():

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <cmath>
+#include <limits>
 #include <utility>
 
 #include "cpu/simd.h"
@@ -22,6 +24,17 @@ NK_INLINE V lesser(V a, V b) {
 template <class V>
 NK_INLINE V greater(V a, V b) {
   return a > b ? a : b;
+}
+
+// Turns the bits of a float into an integer that is in the same order, and back.
+template <class Bits>
+NK_INLINE Bits in_order(Bits bits) {
+  return bits < 0 ? bits ^ std::numeric_limits<Bits>::max() : bits;
+}
+
+NK_INLINE Floats roots(Floats v) {
+  for (int i = 0; i < kWidth; ++i) v[i] = std::sqrt(v[i]);
+  return v;
 }
 
 template <class V>
@@ -92,6 +105,20 @@ NK_INLINE int store_chosen(T* target, Vec<T> v, uint32_t bits) {
 #endif
 }
 
+// Keeps the scores that are at most `limit`, and their ids, and returns how many those are. Both
+// lists have room for a vector more.
+NK_INLINE int64_t keep_at_most(float* scores, int32_t* ids, int64_t count, float limit) {
+  store(scores + count, broadcast(std::numeric_limits<float>::quiet_NaN()));
+  int64_t size = 0;
+  for (int64_t i = 0; i < count; i += kWidth) {
+    const Floats v = load(scores + i);
+    const uint32_t bits = at_most(v, broadcast(limit));
+    store_chosen(ids + size, load_as<Ints>(ids + i), bits);
+    size += store_chosen(scores + size, v, bits);
+  }
+  return size;
+}
+
 // Each lane holds two int16. Adds the two products of each lane of a and b to `sum`.
 template <bool kVnni = false>
 NK_INLINE Words add_products(Words sum, Words a, Words b) {
@@ -143,6 +170,18 @@ NK_INLINE void transpose_square(Floats (&rows)[kWidth]) {
   if constexpr (kBlock > 1) transpose_square<kBlock / 2>(rows);
 }
 
+// Lane i is the sum of the lanes of rows[i]. It overwrites the rows.
+template <int kBlock = kWidth / 2>
+NK_INLINE Floats sum_each(Floats (&rows)[kWidth]) {
+  constexpr auto kAll = std::make_integer_sequence<int, kWidth>{};
+#pragma GCC unroll 8
+  for (int i = 0; i < kBlock; ++i)
+    rows[i] = interleave<kBlock, 0>(rows[i], rows[i + kBlock], kAll) +
+              interleave<kBlock, 1>(rows[i], rows[i + kBlock], kAll);
+  if constexpr (kBlock > 1) return sum_each<kBlock / 2>(rows);
+  return rows[0];
+}
+
 // As many doubles as a vector has floats.
 struct Wide {
   Doubles low, high;
@@ -189,10 +228,8 @@ NK_INLINE Wide load_wide(const T* source, int64_t count = kWidth) {
   }
 }
 
-template <class T>
-NK_INLINE Acc<T> load_one(const T* source) {
-  if constexpr (std::is_floating_point_v<T>) return *source;
-  return load_some(source, 1)[0];
+NK_INLINE void store_wide(double* target, Wide v) {
+  store(target, v.low), store(target + kLanes<double>, v.high);
 }
 
 }  // namespace nk::neighbours

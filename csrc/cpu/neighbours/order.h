@@ -9,23 +9,32 @@
 
 namespace nk::neighbours {
 
+template <class Real>
+constexpr int kMostFew = std::max(32, 8 * kLanes<Real>);
+
 // Counts, for each candidate, those that come before it.
 template <class Real>
 void order_few(const Real* distances, const int32_t* ids, int count, uint32_t* order) {
   using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
   using V = Vec<Bits>;
   constexpr int kStep = kLanes<Real>;
+  Bits keys[kMostFew<Real> + 2 * kStep];
+  for (int i = 0; i < round_up(count, 2 * kStep); i += kStep) {
+    const V bits = V(load(distances + i) + 0);  // which makes -0 equal 0
+    const V key = bits < 0 ? bits ^ std::numeric_limits<Bits>::max() : bits;
+    std::memcpy(keys + i, &key, sizeof key);
+  }
   for (int first = 0; first < count; first += 2 * kStep) {
     V own[2], own_ids[2], ranks[2] = {};
     for (int j = 0; j < 2; ++j) {
       const int at = first + j * kStep;
-      own[j] = load_as<V>(distances + at);
+      own[j] = load_as<V>(keys + at);
       own_ids[j] = __builtin_convertvector(load_as<Vec<int32_t, kStep>>(ids + at), V);
     }
     for (int i = 0; i < count; ++i) {
-      const V other = broadcast(bit_cast<Bits>(distances[i])), id = broadcast<Bits>(ids[i]);
+      const V other = broadcast(keys[i]), id = broadcast<Bits>(ids[i]);
       for (int j = 0; j < 2; ++j) {
-        // The bits of a distance are in its order, so taking 1 off them wins just a tie.
+        // Keys are integers in the order of the distances, so taking 1 off one wins just a tie.
         const V bid = id < own_ids[j] ? other - 1 : other;
         ranks[j] = bid < own[j] ? ranks[j] + 1 : ranks[j];
       }
@@ -71,12 +80,12 @@ void order_many(Real* distances, const int32_t* ids, int64_t count, uint32_t* sc
   }
 }
 
-// Writes the candidates' positions, nearest first. Distances are not negative or NaN, and ids are
+// Writes the candidates' positions, nearest first. Distances are not NaN, and ids are
 // distinct. Both arrays have room for 2 * kWidth more entries, and `scratch` is twice as long.
 template <class Real>
 void order_candidates(Real* distances, const int32_t* ids, int64_t count, uint32_t* scratch,
                       uint32_t* order) {
-  if (count <= std::max(32, 8 * kLanes<Real>))
+  if (count <= kMostFew<Real>)
     order_few(distances, ids, static_cast<int>(count), order);
   else
     order_many(distances, ids, count, scratch, order);

@@ -1,5 +1,7 @@
 #include "cpu/neighbours/panels.h"
 
+#include "cpu/neighbours/rows.h"
+
 namespace nk::neighbours {
 namespace {
 
@@ -16,10 +18,13 @@ NK_INLINE V to_coordinates(V x, Real scale, V origin) {
   return greater(lesser(x * scale - origin, extent), -extent) + x * 0;  // NaN unless x is finite
 }
 
-template <class T>
-NK_INLINE Floats load_coordinates(const T* source, int64_t count, double scale, Wide origin) {
-  if constexpr (std::is_same_v<T, double>) {
-    const Wide x = load_wide(source, count);
+template <bool kUnit, class T>
+NK_INLINE Floats load_coordinates(const T* source, int64_t count, const Unit& unit, double scale,
+                                  Wide origin) {
+  if constexpr (kUnit || std::is_same_v<T, double>) {
+    Wide x = load_wide(source, count);
+    if constexpr (kUnit && std::is_same_v<T, double>) x.low *= unit.power, x.high *= unit.power;
+    if constexpr (kUnit) x.low *= unit.inverse, x.high *= unit.inverse;
     return to_floats(
         {to_coordinates(x.low, scale, origin.low), to_coordinates(x.high, scale, origin.high)});
   } else {
@@ -47,12 +52,15 @@ Bound::Error Panels::error(int64_t width) {
   return {relative + 0x1p-22f, kLeastLength * std::sqrt(chunks), (4 * chunks + 8) * 0x1p-24f};
 }
 
-template <class T>
+template <class T, bool kUnit>
 void Panels::pack_panel(const Points& points, const Quantiser& quantiser, int64_t first,
                         int64_t count, int64_t slot) {
   Floats squared_norm = lane_numbers() < static_cast<int>(count) ? Floats{} : broadcast(kNaN);
   const T* rows[kWidth];
   for (int i = 0; i < kWidth; ++i) rows[i] = points.row<T>(first + std::min<int64_t>(i, count - 1));
+  Unit units[kWidth] = {};
+  for (int i = 0; kUnit && i < kWidth; ++i)
+    units[i] = unit_of(points, first + std::min<int64_t>(i, count - 1));
   const double scale = quantiser.scale;
   const auto ahead = static_cast<uintptr_t>(kWidth * points.ld) * sizeof(T);
   for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
@@ -65,7 +73,7 @@ void Panels::pack_panel(const Points& points, const Quantiser& quantiser, int64_
 #pragma GCC unroll 16
       for (int i = 0; i < kWidth; ++i) {
         __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(rows[i] + column) + ahead));
-        square[i] = load_coordinates(rows[i] + column, left, scale, origin);
+        square[i] = load_coordinates<kUnit>(rows[i] + column, left, units[i], scale, origin);
       }
       transpose_square(square);
 #pragma GCC unroll 16
@@ -78,9 +86,7 @@ void Panels::pack_panel(const Points& points, const Quantiser& quantiser, int64_
     for (; at + kWidth <= size; at += kWidth) read(at, kWidth);
     if (at < size) read(at, size - at);
 
-    Floats step = squares[0] + squares[1];
-    for (int i = 0; i < kWidth; ++i) step[i] = std::sqrt(step[i]);
-    step *= 1 / kLevels;
+    const Floats step = roots(squares[0] + squares[1]) * (1 / kLevels);
     const Floats inverse = 1 / step;
     uint32_t* target = panel(chunk, slot);
     Words length{};
@@ -99,9 +105,11 @@ void Panels::pack_panel(const Points& points, const Quantiser& quantiser, int64_
 void Panels::pack(const Points& points, const Quantiser& quantiser, int64_t begin, int64_t end,
                   int64_t slot) {
   with_float_type(points.dtype, [&](auto element) {
+    using T = decltype(element);
+    const auto pack = quantiser.unit ? &Panels::pack_panel<T, true> : &Panels::pack_panel<T, false>;
     for (int64_t i = 0; i < round_up(end - begin, kTileColumns); i += kWidth)
-      pack_panel<decltype(element)>(points, quantiser, begin + i,
-                                    std::min<int64_t>(kWidth, end - begin - i), slot + i);
+      (this->*pack)(points, quantiser, begin + i, std::min<int64_t>(kWidth, end - begin - i),
+                    slot + i);
   });
 }
 

@@ -32,7 +32,7 @@ class Panels {
   const float* squared_norms() const { return squared_norms_; }
 
  private:
-  template <class T>
+  template <class T, bool kUnit>
   void pack_panel(const Points& points, const Quantiser& quantiser, int64_t first, int64_t count,
                   int64_t slot);
   template <bool kVnni>

@@ -5,8 +5,10 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <thread>
 
 #include "cpu/buffer.h"
@@ -18,26 +20,54 @@ namespace nk::neighbours {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
-// Set `set` of a [sets, count, width] tensor whose last stride is 1. Its rows are `ld`, the leading
-// dimension, apart.
+enum class Metric { kEuclidean, kCosine, kInnerProduct };
+
+// Rows of adjacent features, which start `ld`, the leading dimension, apart.
 struct Points {
-  Points(const View& view, int64_t set)
-      : data(view.data),
-        dtype(view.dtype),
-        count(view.shape[1]),
-        width(view.shape[2]),
-        offset(set * view.stride[0]),
-        ld(view.stride[1]) {}
+  Points(const void* data, DType dtype, int64_t count, int64_t width)
+      : data(data), dtype(dtype), count(count), width(width), offset(0), ld(width) {}
+
+  // A [count, width] tensor, or set `set` of a [sets, count, width] one.
+  explicit Points(const View& view, int64_t set = 0)
+      : Points(view.data, view.dtype, view.shape.end()[-2], view.shape.back()) {
+    offset = set * view.stride[0], ld = view.stride.end()[-2];
+  }
+
+  Points rows(int64_t begin, int64_t end) const {
+    Points some = *this;
+    some.count = end - begin, some.offset += begin * ld;
+    return some;
+  }
 
   template <class T>
   const T* row(int64_t index) const {
     return static_cast<const T*>(data) + (offset + index * ld);
   }
 
+  int64_t element_bytes() const {
+    return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+  }
+  int64_t row_bytes() const { return width * element_bytes(); }
+  const char* bytes(int64_t index) const {
+    return static_cast<const char*>(data) + (offset + index * ld) * element_bytes();
+  }
+
   const void* data;
   DType dtype;
   int64_t count, width, offset, ld;
 };
+
+inline bool same_bytes(const Points& a, int64_t i, const Points& b, int64_t j) {
+  return a.dtype == b.dtype && (!a.width || !std::memcmp(a.bytes(i), b.bytes(j), a.row_bytes()));
+}
+
+// Visits every block once, in no useful order: on sorted data, each block in turn could beat all
+// those before it and fill the lists again.
+inline int64_t scattering_stride(int64_t blocks) {
+  int64_t stride = 1 + blocks * 618 / 1000;
+  while (blocks && std::gcd(stride, blocks) != 1) ++stride;
+  return stride;
+}
 
 // Counts finished work and lets the calling thread report it. If `report` throws, as it does on
 // Ctrl-C, every worker leaves at its next check.
@@ -78,12 +108,15 @@ class Job {
 
 struct Problem {
   Points queries, reference;
+  Metric metric;
   bool self;
   int64_t k;
-  void* distances;   // [queries, k] of float, or of double for double input
+  void* distances;   // [queries, k] of float, or of double for double queries
   int64_t* indices;  // [queries, k]
   void* estimates;   // [queries] like the distances, or null
   Job* job;          // null if the search is over in a moment
+
+  int64_t result_bytes() const { return queries.dtype == DType::kFloat64 ? 8 : 4; }
 
   void check() const {
     if (job) job->check();

@@ -2,21 +2,23 @@
 
 #include <algorithm>
 
-#include "cpu/neighbours/lanes.h"
+#include "cpu/neighbours/rows.h"
 
 namespace nk::neighbours {
 namespace {
 
-constexpr int kTriples = 4;
+constexpr int kTriples = 4, kSamples = 3 * kTriples;
+
+int64_t sampled(const Points& points, int i) { return points.count * (2 * i + 1) / (2 * kSamples); }
 
 // Writes the mean of a few medians of three, which one wild row cannot move, and returns the
 // power of two that brings the medians' spread near 1.
 template <class T>
-double locate(const Points& points, double* origin) {
+double locate(const Points& points, double least_spread, double* origin) {
   using Real = Acc<T>;
   using V = Vec<Real>;
   const auto sample = [&](int i, int64_t column) {
-    const T* row = points.row<T>(points.count * (2 * i + 1) / (6 * kTriples));
+    const T* row = points.row<T>(sampled(points, i));
     const V v = load_some(row + column, points.width - column);
     return v - v == 0 ? v : V{};
   };
@@ -37,21 +39,32 @@ double locate(const Points& points, double* origin) {
   const double offset = greatest_lane(size), unit = greatest_lane(spread);
   if (offset == 0 && unit == 0) return 1;
   constexpr int kLimit = std::numeric_limits<Real>::max_exponent - 2;
-  const int exponent = std::ilogb(unit > 0 ? std::max(unit, offset * 0x1p-60) : offset);
+  const int exponent = std::ilogb(unit > least_spread ? std::max(unit, offset * 0x1p-60) : offset);
   return std::ldexp(1.0, -std::clamp(exponent, -kLimit, kLimit));
 }
 
 }  // namespace
 
-Quantiser::Quantiser(const Points& points) : origin(round_up(points.width, kWidth)) {
+Quantiser::Quantiser(const Points& points, Metric metric)
+    : unit(metric == Metric::kCosine), origin(round_up(points.width, kWidth)) {
   const int64_t width = round_up(points.width, kWidth);
   std::fill_n(+origin, width, 0.0);
-  with_float_type(points.dtype, [&](auto element) {
-    using Limits = std::numeric_limits<Acc<decltype(element)>>;
-    scale = locate<decltype(element)>(points, origin);
-    resolution = static_cast<float>(2 * (Limits::denorm_min() * scale));
-    reach = static_cast<float>(std::min<double>(kExtent, Limits::max() * scale) / 2);
-  });
+  if (unit) {
+    const Buffer<double> rows(kSamples * width);
+    for (int i = 0; i < kSamples; ++i) read_row(points, sampled(points, i), true, rows + i * width);
+    // Parallel rows differ by their roundings, which are no guide to the spread of the others.
+    scale = locate<double>(Points(rows, DType::kFloat64, kSamples, width), 0x1p-40, origin);
+    // What float64 loses of a unit row. It is more than the least angle that float32 results hold.
+    resolution = static_cast<float>((width + 16) * 0x1p-52 * scale);
+    reach = kExtent / 2;
+  } else {
+    with_float_type(points.dtype, [&](auto element) {
+      using Limits = std::numeric_limits<Acc<decltype(element)>>;
+      scale = locate<decltype(element)>(points, 0, origin);
+      resolution = static_cast<float>(2 * (Limits::denorm_min() * scale));
+      reach = static_cast<float>(std::min<double>(kExtent, Limits::max() * scale) / 2);
+    });
+  }
   for (int64_t i = 0; i < width; ++i) origin[i] *= scale;
 }
 

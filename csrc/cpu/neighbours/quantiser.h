@@ -14,8 +14,16 @@ struct Quantiser {
   // a score still bounds a distance from below.
   static constexpr float kExtent = 0x1p40f;
 
-  explicit Quantiser(const Points& points);
+  // Under cosine, x is the row at unit length.
+  Quantiser(const Points& points, Metric metric);
 
+  // The distance in coordinates between two points whose exact value is `value`.
+  float distance(double value) const {
+    const double length = unit ? std::sqrt(2 * value) : value;
+    return static_cast<float>(std::min<double>(length * scale, kExtent));
+  }
+
+  bool unit;
   double scale;           // a power of two
   Buffer<double> origin;  // exact in the input's accumulator type, and zero-padded
   float resolution;       // the least distance that the results can hold
@@ -51,7 +59,9 @@ class Bound {
   }
 
   // No point with at most this score is farther away, unless the result is beyond reach.
-  float farthest(float score) const { return (std::sqrt(score + floor_) + slack_) * growth_; }
+  float farthest(float score) const {
+    return (std::sqrt(std::max(score, 0.f) + floor_) + slack_) * growth_;
+  }
 
  private:
   float growth_, slack_, floor_, reach_;

@@ -1,14 +1,12 @@
-// The exact stage: measures candidates by subtraction in float64, and keeps each query's k best so
+// The exact stage: measures candidates in float64, and keeps each query's k best so
 // far in the results themselves.
 #pragma once
 
 #include <mutex>
 
-#include "cpu/neighbours/problem.h"
+#include "cpu/neighbours/measure.h"
 
 namespace nk::neighbours {
-
-bool is_finite(const Points& points, int64_t index);
 
 // Rows of the reference that a query has not met yet. Merging overwrites `ids`.
 struct Candidates {
@@ -35,15 +33,13 @@ class Refiner {
   void merge(Candidates* batch, int64_t size);
 
   // Completes a query's results, its Hill estimate included.
-  static void close(const Problem& problem, int64_t query, bool finite);
+  static void close(const Problem& problem, int64_t query);
 
  private:
-  template <class T>
+  template <class Real>
   double merge_as(Candidates* batch, int64_t size);
-  template <class T>
-  void add_squares(const Candidates& candidates, int64_t begin, int64_t end, double* squares);
-  template <class T>
-  int64_t take_roots(const Candidates& candidates, const double* squares);
+  template <class Real>
+  void drop_sure_ties(Candidates& candidates);
   template <class Real>
   double keep_best(const Candidates& candidates);
   template <class Real>
@@ -51,10 +47,14 @@ class Refiner {
     return reinterpret_cast<Real*>(+distances_);
   }
 
+  std::unique_lock<std::mutex> lock() const {
+    return guard_ ? std::unique_lock(*guard_) : std::unique_lock<std::mutex>();
+  }
+
   const Problem& problem_;
   std::mutex* guard_;
   int64_t most_candidates_, room_, together_, unchecked_work_ = 0;
-  Buffer<double> squares_;
+  Buffer<double> sums_;
   Buffer<char> distances_;  // of the results' type, since ties are judged after rounding
   Buffer<int32_t> ids_;
   Buffer<uint32_t> order_;  // and then the sort's scratch space

@@ -2,34 +2,9 @@
 
 #include <algorithm>
 
+#include "cpu/neighbours/kth_score.h"
+
 namespace nk::neighbours {
-namespace {
-
-// A value that at least k of the scores do not exceed, and if ties allow, at most k + surplus;
-// infinity if there is none. It bisects bit patterns, which non-negative floats are ordered by.
-float kth_score(const float* scores, int64_t count, int64_t k, int64_t surplus) {
-  Floats lows = broadcast(kInfinity), highs{};
-  for (int64_t i = 0; i < count; i += kWidth)
-    lows = lesser(load(scores + i), lows), highs = greater(load(scores + i), highs);
-  const float least = least_lane(lows), most = greatest_lane(highs);
-  int32_t low = bit_cast<int32_t>(greater(least, 0.f)), high = bit_cast<int32_t>(most);
-  int32_t found = bit_cast<int32_t>(kInfinity);
-  while (low <= high) {
-    const int32_t middle = low + (high - low) / 2;
-    const Floats pivot = Floats(broadcast(middle));
-    int64_t extra = -k;
-    for (int64_t i = 0; i < count; i += kWidth)
-      extra += count_lanes(at_most(load(scores + i), pivot));
-    if (static_cast<uint64_t>(extra) <= static_cast<uint64_t>(surplus)) return pivot[0];
-    const int32_t enough = -(extra > 0);  // a mask: this would be a coin toss as a branch
-    found = (middle & enough) | (found & ~enough);
-    high = ((middle - 1) & enough) | (high & ~enough);
-    low = (low & enough) | ((middle + 1) & ~enough);
-  }
-  return bit_cast<float>(found);
-}
-
-}  // namespace
 
 Shortlists::Shortlists(const Problem& problem, const Quantiser& quantiser, Bound::Error error,
                        int64_t slots)
@@ -63,24 +38,7 @@ void Shortlists::lower_limit(int64_t slot, float distance) {
 
 void Shortlists::seed(int64_t slot, const float* scores, int64_t count, int32_t first,
                       const int32_t* ids, Refiner& refiner) {
-  float* kept = scores_ + slot * ld_;
-  // The k-th of the minima of disjoint groups bounds the k-th of all the scores.
-  const int64_t groups = capacity_;
-  float kth;
-  if (count <= 3 * groups) {
-    kth = kth_score(scores, count, k_, k_ / 8);
-  } else {
-    const Floats none = broadcast(kInfinity);
-    for (int64_t group = 0; group < groups; group += kWidth) {
-      Floats least[4] = {none, none, none, none};
-      int64_t i = group;
-      for (; i + 3 * groups < count; i += 4 * groups)
-        for (int j = 0; j < 4; ++j) least[j] = lesser(load(scores + i + j * groups), least[j]);
-      for (; i < count; i += groups) least[0] = lesser(load(scores + i), least[0]);
-      store(kept + group, lesser(lesser(least[0], least[1]), lesser(least[2], least[3])));
-    }
-    kth = kth_score(kept, groups, k_, k_ / 8);
-  }
+  const float kth = kth_score_bound(scores, count, k_, scores_ + slot * ld_, capacity_);
   lower_limit(slot, owners_[slot].bound.farthest(kth));
   sift(slot, scores, count, first, ids, refiner);
 }
@@ -125,15 +83,7 @@ void Shortlists::thin(int64_t slot, int64_t surplus) {
   const int64_t count = counts_[slot];
   store(scores + count, broadcast(kNaN));
   lower_limit(slot, owners_[slot].bound.farthest(kth_score(scores, count, k_, surplus)));
-  const Floats limit = broadcast(limits_[slot]);
-  int32_t size = 0;
-  for (int64_t i = 0; i < count; i += kWidth) {
-    const Floats v = load(scores + i);
-    const uint32_t bits = at_most(v, limit);
-    store_chosen(ids + size, load_as<Ints>(ids + i), bits);
-    size += store_chosen(scores + size, v, bits);
-  }
-  counts_[slot] = size;
+  counts_[slot] = static_cast<int32_t>(keep_at_most(scores, ids, count, limits_[slot]));
 }
 
 void Shortlists::make_room(int64_t slot, Refiner& refiner) {
@@ -141,8 +91,7 @@ void Shortlists::make_room(int64_t slot, Refiner& refiner) {
   if (counts_[slot] < capacity_ - capacity_ / 8) return;
   // The scores cannot tell these points apart.
   const double kth = refiner.merge(candidates(slot));
-  lower_limit(slot,
-              static_cast<float>(std::min<double>(kth * quantiser_.scale, Quantiser::kExtent)));
+  lower_limit(slot, quantiser_.distance(kth));
   counts_[slot] = 0;
 }
 

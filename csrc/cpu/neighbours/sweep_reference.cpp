@@ -1,23 +1,12 @@
 // A search that scores every query against every point. The reference is packed a block at a time,
 // never whole. A task is a batch of queries and a part of the reference; there is one part unless
 // queries are few.
-#include <numeric>
-#include <vector>
-
 #include "cpu/neighbours/search.h"
 #include "cpu/neighbours/sweep.h"
 #include "cpu/threads.h"
 
 namespace nk::neighbours {
 namespace {
-
-// Visits every block once, in no useful order: on sorted data, each block in turn could beat all
-// those before it and fill the lists again.
-int64_t scattering_stride(int64_t blocks) {
-  int64_t stride = 1 + blocks * 618 / 1000;
-  while (blocks && std::gcd(stride, blocks) != 1) ++stride;
-  return stride;
-}
 
 struct Plan {
   Plan(const Problem& problem, int workers) {
@@ -73,8 +62,6 @@ class Worker {
     if (blocks) lists_.finish(0, rows, sweeper_.refiner);
   }
 
-  bool is_finite(int64_t row) const { return !std::isnan(squared_norms()[row]); }
-
  private:
   static constexpr int64_t kTurn = Refiner::kMostTogether;
 
@@ -111,11 +98,10 @@ class Worker {
 
 void sweep_reference(const Problem& problem, int workers) {
   const Plan plan(problem, workers);
-  const Quantiser quantiser(problem.reference);
+  const Quantiser quantiser(problem.reference, problem.metric);
   const int64_t queries = problem.queries.count;
   const bool whole = plan.parts == 1;
   std::mutex guard;
-  std::vector<char> finite(whole ? 0 : queries);
   if (!whole) Refiner::open(problem, 0, queries);
   parallel_tasks(ceil_div(queries, plan.batch) * plan.parts, workers, [&](int64_t task, int) {
     Worker worker(problem, plan, quantiser, whole ? nullptr : &guard);
@@ -123,13 +109,9 @@ void sweep_reference(const Problem& problem, int workers) {
     const int64_t rows = std::min(plan.batch, queries - query);
     if (whole) Refiner::open(problem, query, query + rows);
     worker.search(query, rows, begin, std::min(problem.reference.count, begin + plan.part));
-    for (int64_t i = 0; i < rows && begin == 0; ++i)
-      if (whole)
-        Refiner::close(problem, query + i, worker.is_finite(i));
-      else
-        finite[query + i] = worker.is_finite(i);
+    for (int64_t i = 0; i < rows && whole; ++i) Refiner::close(problem, query + i);
   });
-  for (int64_t i = 0; i < queries && !whole; ++i) Refiner::close(problem, i, finite[i]);
+  for (int64_t i = 0; i < queries && !whole; ++i) Refiner::close(problem, i);
 }
 
 }  // namespace nk::neighbours

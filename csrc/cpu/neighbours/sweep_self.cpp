@@ -22,7 +22,7 @@ class SelfSweep {
         block_(block_size(width_)),
         spans_(round_up(ceil_div(count_, kMostInSpan), 2 * workers)),
         span_(round_up(ceil_div(count_, spans_), kTileColumns)),
-        quantiser_(problem.queries),
+        quantiser_(problem.queries, problem.metric),
         panels_(count_, width_),
         lists_(problem, quantiser_, Panels::error(width_), round_up(count_, kTileColumns)) {
     // Seeding scores each pair twice but selects faster; the costs balance near this size.
@@ -48,8 +48,7 @@ class SelfSweep {
     parallel_tasks(ceil_div(count_, batch), workers_, [&](int64_t task, int worker) {
       const int64_t begin = task * batch, end = std::min(count_, begin + batch);
       lists_.finish(begin, end, sweepers_[worker].refiner);
-      for (int64_t row = begin; row < end; ++row)
-        Refiner::close(problem_, row, !std::isnan(panels_.squared_norms()[row]));
+      for (int64_t row = begin; row < end; ++row) Refiner::close(problem_, row);
     });
   }
 

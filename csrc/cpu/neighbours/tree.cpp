@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/neighbours/rows.h"
 #include "cpu/neighbours/search.h"
 #include "cpu/neighbours/shortlists.h"
 #include "cpu/threads.h"
@@ -16,26 +17,19 @@ constexpr Bound::Error kError = {0, 0x1p-60f, 0};
 
 using Point = std::array<double, kMostTreeFeatures>;
 
-// Returns whether the point is finite.
-bool read_point(const Points& points, int64_t index, Point& point) {
-  return with_float_type(points.dtype, [&](auto element) {
-    double zero = 0;
-    for (int64_t i = 0; i < points.width; ++i)
-      zero += 0 * (point[i] = load_one(points.row<decltype(element)>(index) + i));
-    return zero == 0;
-  });
-}
+}  // namespace
 
 // Node 1 is the root, and node n has the children 2n and 2n + 1. The leaves are all on one level
 // and are filled from the left, so a node's number gives its points.
 class Tree {
  public:
-  Tree(const Problem& problem, double scale, int workers)
-      : points_(problem.reference), width_(points_.width), scale_(scale) {
-    Point point;
-    entries_.reserve(points_.count);
-    for (int32_t id = 0; id < points_.count; ++id)
-      if (read_point(points_, id, point)) entries_.push_back({0, id});
+  Tree(const Points& points, Metric metric, Job* job, int workers)
+      : quantiser_(points, metric), width_(points.width), scale_(quantiser_.scale) {
+    const Buffer<double> rows(points.count * width_ + kMostTreeFeatures);
+    rows_ = rows;
+    entries_.reserve(points.count);
+    for (int32_t id = 0; id < points.count; ++id)
+      if (read_row(points, id, quantiser_.unit, rows + id * width_)) entries_.push_back({0, id});
     count_ = entries_.size();
     while (leaves_ * kLeaf < count_) leaves_ *= 2;
     ids_.resize(round_up(count_, kLeaf));
@@ -48,15 +42,16 @@ class Tree {
       parallel_tasks(ceil_div(nodes, batch), workers, [&](int64_t task, int) {
         for (int64_t i = task * batch; i < std::min(nodes, (task + 1) * batch); ++i)
           level < leaves_ ? split(i * size, size) : fill_leaf(i);
-        problem.check();
+        if (job) job->check();
       });
     }
     for (int64_t node = leaves_ - 1; node; --node)
       for (int64_t i = 0; i < 2 * width_; ++i)
         box(node)[i] = std::min(box(2 * node)[i], box(2 * node + 1)[i]);
-    entries_ = {};
+    entries_ = std::vector<Entry>();
   }
 
+  const Quantiser& quantiser() const { return quantiser_; }
   int64_t count() const { return count_; }
   int32_t id(int64_t position) const { return ids_[position]; }
 
@@ -90,31 +85,32 @@ class Tree {
   // The least of each feature, then the least of its negative.
   double* box(int64_t node) { return &boxes_[2 * node * width_]; }
 
+  const double* row(int64_t position) const { return rows_ + entries_[position].id * width_; }
+
   // Halves a node along the feature that a sample of its points spreads most in.
   void split(int64_t begin, int64_t size) {
     const int64_t middle = begin + size / 2, end = std::min(count_, begin + size);
     if (middle >= end) return;
     constexpr int kSamples = 32;
-    Point point, previous{}, spread{};
-    for (int sample = 0; sample < kSamples; ++sample, previous = point) {
-      read_point(points_, entries_[begin + (end - begin) * sample / kSamples].id, point);
-      for (int64_t i = 0; i < width_ && sample; ++i) spread[i] += std::abs(point[i] - previous[i]);
+    Point spread{};
+    const double* previous = row(begin);
+    for (int sample = 1; sample < kSamples; ++sample) {
+      const double* point = row(begin + (end - begin) * sample / kSamples);
+      for (int64_t i = 0; i < width_; ++i) spread[i] += std::abs(point[i] - previous[i]);
+      previous = point;
     }
     const int64_t axis = std::max_element(spread.begin(), spread.end()) - spread.begin();
     Entry* entries = entries_.data();
-    with_float_type(points_.dtype, [&](auto element) {
-      for (int64_t i = begin; i < end; ++i)
-        entries[i].key = load_one(points_.row<decltype(element)>(entries[i].id) + axis);
-    });
+    for (int64_t i = begin; i < end; ++i) entries[i].key = row(i)[axis];
     std::nth_element(entries + begin, entries + middle, entries + end,
                      [](const Entry& a, const Entry& b) { return a.key < b.key; });
   }
 
   void fill_leaf(int64_t leaf) {
-    Point point;
     double* bounds = box(leaves_ + leaf);
     for (int64_t at = leaf * kLeaf; at < std::min(count_, (leaf + 1) * kLeaf); ++at) {
-      read_point(points_, ids_[at] = entries_[at].id, point);
+      const double* point = row(at);
+      ids_[at] = entries_[at].id;
       for (int64_t i = 0; i < width_; ++i) {
         coordinates_[(at - at % kWidth) * width_ + i * kWidth + at % kWidth] = point[i];
         bounds[i] = std::min(bounds[i], point[i]);
@@ -160,22 +156,24 @@ class Tree {
     }
   }
 
-  const Points points_;
+  const Quantiser quantiser_;
   const int64_t width_;
   const double scale_;
   int64_t count_, leaves_ = 1;
-  std::vector<Entry> entries_;
+  const double* rows_;          // [id][feature], only while the tree is built
+  std::vector<Entry> entries_;  // likewise
   std::vector<int32_t> ids_;
   std::vector<double> coordinates_;  // [vector of points][feature][lane]
   std::vector<double> boxes_;
 };
 
-}  // namespace
+std::shared_ptr<const Tree> build_tree(const Points& points, Metric metric, Job* job, int workers) {
+  return std::make_shared<Tree>(points, metric, job, workers);
+}
 
-void search_tree(const Problem& problem, int workers) {
+void search_tree(const Problem& problem, const Tree& tree, int workers) {
   constexpr int64_t kBatch = 128;
-  const Quantiser quantiser(problem.reference);
-  const Tree tree(problem, quantiser.scale, workers);
+  const Quantiser& quantiser = tree.quantiser();
   const int64_t span = tree.seed_span(problem.k), queries = problem.queries.count;
   Refiner::open(problem, 0, queries);
   // A self-search takes its queries in the tree's order, so that each finds the last one's nodes
@@ -189,19 +187,17 @@ void search_tree(const Problem& problem, int workers) {
     Point point;
     for (int64_t i = begin; i < end; ++i) {
       const int64_t query = problem.self ? tree.id(i) : i;
-      const bool finite = read_point(problem.queries, query, point);
-      if (finite && tree.count()) {
+      if (read_row(problem.queries, query, quantiser.unit, point.data()) && tree.count()) {
         lists.start(0, query, 0);
         tree.search(point, problem.self ? i : -1, span, scores, lists, refiner);
         lists.finish(0, 1, refiner);
       }
-      Refiner::close(problem, query, finite);
+      Refiner::close(problem, query);
     }
     problem.advance((end - begin) * problem.reference.count);
   });
-  Point point;
   for (int64_t query = 0; query < queries && count < queries; ++query)
-    if (!read_point(problem.queries, query, point)) Refiner::close(problem, query, false);
+    if (!is_usable(problem.queries, query, problem.metric)) Refiner::close(problem, query);
 }
 
 }  // namespace nk::neighbours

@@ -1,20 +1,57 @@
+"""Each function also takes one set of points without the axis of sets."""
+
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ndsgd_kernels.backends.cpu import native
+from ndsgd_kernels.backends.cpu.basis import may_repay_a_basis, strong_directions
 from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.common.progress import report
 
+NATIVE_METRICS = True
+
 
 def knn(
-    x: Tensor, reference: Tensor | None, k: int, estimates: Tensor | None = None
+    x: Tensor, reference: Tensor | None, k: int, metric: str, estimates: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Also fills `estimates`, if given, with the Hill estimates."""
-    sets, rows, _ = x.shape
-    distances = x.new_empty(sets, rows, k, dtype=accumulator(x.dtype))
-    indices = x.new_empty(sets, rows, k, dtype=torch.int64)
-    native().search(_dense_rows(x), _dense_rows(reference), distances, indices, estimates, report)
-    return distances, indices
+    x, reference, found = _dense_rows(x), _dense_rows(reference), _empty_results(x, k)
+    y = x if reference is None else reference
+    if may_repay_a_basis(x, y):
+        rows = y.flatten(0, -2)
+        share = 0.5 if reference is None and metric != "inner_product" else 1
+        basis = strong_directions(rows, metric, k, x.shape[-2], share)
+        if basis is not None:
+            index = native().Index(rows, metric, basis)
+            index.search(None if reference is None else x, None, *found, estimates, report)
+            return found
+    native().search(x, reference, metric, *found, estimates, report)
+    return found
+
+
+def knn_ragged(
+    x: Tensor, reference: Tensor | None, k: int, metric: str, ranges: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row of `ranges`, [S, 4], is where a set's queries begin and end, and its points."""
+    found = _empty_results(x, k)
+    native().search_ragged(_dense_rows(x), _dense_rows(reference), metric, ranges, *found, report)
+    return found
+
+
+class Packed:
+    """A contiguous reference, [M, D], in the forms that make repeated searches fast."""
+
+    def __init__(self, reference: Tensor, metric: str) -> None:
+        self._reference = reference  # the extension only borrows it
+        self._index = native().Index(reference, metric, strong_directions(reference, metric))
+
+    def search(self, x: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
+        found = _empty_results(x, k)
+        exclude = None if exclude is None else exclude.contiguous()
+        self._index.search(_dense_rows(x), exclude, *found, None, report)
+        return found
 
 
 def knn_backward(
@@ -24,6 +61,7 @@ def knn_backward(
     distances: Tensor,
     indices: Tensor,
     to_reference: bool,
+    metric: str,
     estimates: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """If `estimates` is given, `grad` is for them."""
@@ -33,6 +71,7 @@ def knn_backward(
         grad.contiguous(),
         _dense_rows(x),
         _dense_rows(reference),
+        metric,
         estimates,
         distances.contiguous(),
         indices.contiguous(),
@@ -42,5 +81,11 @@ def knn_backward(
     return to_x, to_y
 
 
-def _dense_rows(points: Tensor | None) -> Tensor | None:
-    return points if points is None or points.stride(2) == 1 else points.contiguous()
+def _empty_results(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    *rows, _ = x.shape
+    distances = x.new_empty(*rows, k, dtype=accumulator(x.dtype))
+    return distances, x.new_empty(*rows, k, dtype=torch.int64)
+
+
+def _dense_rows(points: Any) -> Any:
+    return points if points is None or points.stride(-1) == 1 else points.contiguous()

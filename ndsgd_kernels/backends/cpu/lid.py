@@ -3,11 +3,12 @@ from torch import Tensor
 from ndsgd_kernels.backends.cpu.knn import knn, knn_backward
 from ndsgd_kernels.common.precision import accumulator
 
+NATIVE_METRICS = True
 
-def lid(x: Tensor, reference: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    sets, rows, _ = x.shape
-    estimates = x.new_empty(sets, rows, dtype=accumulator(x.dtype))
-    return estimates, *knn(x, reference, k, estimates)
+
+def lid(x: Tensor, reference: Tensor | None, k: int, metric: str) -> tuple[Tensor, Tensor, Tensor]:
+    estimates = x.new_empty(x.shape[:-1], dtype=accumulator(x.dtype))
+    return estimates, *knn(x, reference, k, metric, estimates)
 
 
 def lid_backward(
@@ -18,6 +19,7 @@ def lid_backward(
     distances: Tensor,
     indices: Tensor,
     to_reference: bool,
+    metric: str,
 ) -> tuple[Tensor, Tensor]:
     estimates = estimates.contiguous()
-    return knn_backward(grad, x, reference, distances, indices, to_reference, estimates)
+    return knn_backward(grad, x, reference, distances, indices, to_reference, metric, estimates)
