@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -46,4 +47,30 @@ class Attached(Plain):
         return {"turn": self.clipper.turning_point}
 
 
-METHODS: dict[str, type[Plain]] = {"plain": Plain, "attach": Attached}
+class Auto(Plain):
+    takes_regression = False
+
+    def __init__(
+        self, task: Task, model: nn.Module, optimizer: Optimizer, x: Tensor, targets: Tensor
+    ) -> None:
+        super().__init__(task, model, optimizer, x, targets)
+        self.auto = nk.Auto(
+            model, optimizer, targets, task.epochs, class_weights=self.class_weights
+        )
+        self.loader = [(x[rows], targets[rows], rows) for rows in torch.arange(len(x)).split(500)]
+
+    def loss(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return self.auto.loss(outputs, rows)
+
+    def end_epoch(self) -> None:
+        self.auto.end_epoch(self.loader)
+
+    def finish(self) -> dict[str, Any]:
+        rate = self.auto.noise_rate
+        return {
+            "turn": self.auto.turning_point,
+            "noise": None if rate is None else round(100 * rate),
+        }
+
+
+METHODS: dict[str, type[Plain]] = {"plain": Plain, "attach": Attached, "auto": Auto}

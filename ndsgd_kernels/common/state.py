@@ -7,22 +7,23 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-VERSION = 1
-
 
 class Stateful:
+    _version: ClassVar[int] = 1
     _saved: ClassVar[tuple[str, ...]]
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only, so `torch.load(weights_only=True)` reads it back."""
-        return {"version": VERSION} | {
+        return {"version": self._version} | {
             name.lstrip("_"): copy.deepcopy(getattr(self, name)) for name in self._saved
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         names = {name.lstrip("_"): name for name in self._saved}
-        if state.get("version") != VERSION or not names.keys() <= state.keys():
-            raise ValueError(f"state is not a version {VERSION} state of {type(self).__name__}")
+        if state.get("version") != self._version or not names.keys() <= state.keys():
+            raise ValueError(
+                f"state is not a version {self._version} state of {type(self).__name__}"
+            )
         for key, name in names.items():
             current, value = getattr(self, name), copy.deepcopy(state[key])
             setattr(self, name, value.to(current.device) if torch.is_tensor(current) else value)

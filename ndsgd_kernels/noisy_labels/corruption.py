@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.noisy_labels.evaluation import check_labels
+from ndsgd_kernels.noisy_labels.places import check_labels
 
 
 def noise_matrix(kind: str | Sequence[int] | Tensor, classes: int, rate: float) -> Tensor:

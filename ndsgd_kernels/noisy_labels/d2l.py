@@ -3,6 +3,7 @@
 import copy
 import math
 import statistics
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch.optim import Optimizer
 
 from ndsgd_kernels.common.modules import find_layer
 from ndsgd_kernels.common.state import Stateful, copy_weights
-from ndsgd_kernels.noisy_labels.evaluation import IGNORE_INDEX, Forward, call_model
+from ndsgd_kernels.noisy_labels.evaluation import Forward, call_model
 from ndsgd_kernels.noisy_labels.layer_lid import layer_lid
+from ndsgd_kernels.noisy_labels.places import IGNORE_INDEX
 
 
 class D2L(Stateful):
@@ -26,7 +28,8 @@ class D2L(Stateful):
     until then the loss is `base_loss`. `forward(model, batch)` says how to call the model.
 
     `lids` holds each epoch's LID, `turning_point` the epoch counted from 1 (None before it), and
-    `alpha` the weight of the given label in the target.
+    `alpha` the weight of the given label in the target. If there is or can be no turn, a warning
+    says why.
     """
 
     _saved = ("lids", "turning_point", "alpha", "_snapshot")
@@ -65,6 +68,12 @@ class D2L(Stateful):
         self.turning_point: int | None = None
         self.alpha = 1.0
         self._snapshot: dict[str, Any] | None = None
+        if self._is_too_short():
+            warnings.warn(
+                f"D2L cannot act in {epochs} epochs: with warmup={warmup} and window={window}, it "
+                f"needs {max(warmup, window) + 2}. Lower both, or use Auto",
+                stacklevel=2,
+            )
 
     def loss(self, logits: Tensor, y: Tensor) -> Tensor:
         """The mean cross-entropy with α·y + (1−α)·ŷ, where ŷ is the one-hot prediction."""
@@ -104,7 +113,13 @@ class D2L(Stateful):
                 }
         if self.turning_point is not None and math.isfinite(lid):
             self.alpha = math.exp(-epoch / self.epochs * lid / min(earlier))
+        if epoch == self.epochs and self.turning_point is None and not self._is_too_short():
+            cause = "never rose" if earlier else "could not be measured"
+            warnings.warn(f"D2L never changed the loss, because the LID {cause}", stacklevel=2)
         return lid
+
+    def _is_too_short(self) -> bool:
+        return self.epochs < max(self.warmup, self.window) + 2
 
     def _jumps(self, lid: float, earlier: list[float]) -> bool:
         recent = earlier[-self.window :]

@@ -1,7 +1,8 @@
 """Evaluation passes over a user's loader that leave the training run as they found it."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor, nn
 
 from ndsgd_kernels.common import ranks
 from ndsgd_kernels.common.modules import first_tensor
+from ndsgd_kernels.noisy_labels.places import Places
 
 Forward = Callable[[nn.Module, Any], Any]
-IGNORE_INDEX = -100
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -45,55 +46,34 @@ def call_model(model: nn.Module, batch: Any) -> Any:
     return model(moved(batch))
 
 
+def eager() -> AbstractContextManager[Any]:
+    """Compiled code misses a hook added later. Dynamo is slow to import, and absent if unused."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else nullcontext()
+    )
+
+
 def predict_samples(
-    model: nn.Module, loader: Iterable[Any], forward: Forward, samples: int
+    model: nn.Module, loader: Iterable[Any], forward: Forward, places: Places
 ) -> tuple[Tensor, Tensor]:
-    """Logits [N, K] by sample index, from all ranks, and which samples the loader reached [N]."""
+    """Logits [I, K] for the I `places`, from all ranks, and which of them the loader reached."""
     total = visits = None
     with evaluating(model):
         for batch in loader:
-            logits = first_tensor(forward(model, batch)).float()
-            index = check_index(_index_of(batch), logits).to(logits.device)
+            logits = first_tensor(forward(model, batch))
+            numbers = places.of(logits, _index_of(batch))
             if total is None or visits is None:
-                total = logits.new_zeros(samples, logits.shape[1])
-                visits = logits.new_zeros(samples)
-            if index.min() < 0 or index.max() >= samples:
-                raise ValueError(f"loader gave a sample index outside the {samples} labels")
-            total.index_add_(0, index, logits)
-            visits.index_add_(0, index, logits.new_ones(len(index)))
+                total = torch.zeros(places.count, logits.shape[-1], device=logits.device)
+                visits = total.new_zeros(places.count)
+            rows = (numbers >= 0).nonzero()[:, 0]
+            total.index_add_(0, numbers[rows], logits.flatten(0, -2).index_select(0, rows).float())
+            visits.index_add_(0, numbers[rows], visits.new_ones(len(rows)))
     if total is None or visits is None:
         raise ValueError("loader gave no batches")
     total, visits = ranks.total(total), ranks.total(visits)
-    return total / visits.clamp(min=1)[:, None], visits > 0
-
-
-def check_index(index: Any, logits: Tensor) -> Tensor:
-    if logits.ndim != 2:
-        raise ValueError(f"logits must be [samples, classes], got {list(logits.shape)}")
-    if not _is_integer(index) or index.shape != logits.shape[:1]:
-        raise ValueError("index must hold one integer for each sample: its place in the data set")
-    return index.long()
-
-
-def check_labels(labels: Tensor, classes: int | None = None) -> Tensor:
-    labels = torch.as_tensor(labels)
-    if not _is_integer(labels) or labels.ndim != 1 or len(labels) == 0:
-        raise ValueError("labels must be a non-empty vector of integers")
-    labels = labels.long()
-    if labels.min() < 0 or (classes is not None and labels.max() >= classes):
-        raise ValueError(
-            f"labels must be class numbers from 0{f' to {classes - 1}' if classes else ''}, "
-            f"got {labels.min()} to {labels.max()}"
-        )
-    return labels
-
-
-def _is_integer(value: Any) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and not value.is_floating_point()
-        and value.dtype is not torch.bool
-    )
+    return total.div_(visits.clamp(min=1)[:, None]), visits > 0
 
 
 def _index_of(batch: Any) -> Any:

@@ -1,8 +1,6 @@
 """The mean LID of a layer's output over a few batches, as D2L measures it."""
 
-import sys
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ from torch import Tensor, nn
 
 from ndsgd_kernels.common import ranks
 from ndsgd_kernels.common.modules import find_layer, first_tensor
-from ndsgd_kernels.noisy_labels.evaluation import Forward, call_model, evaluating
+from ndsgd_kernels.noisy_labels.evaluation import Forward, call_model, eager, evaluating
 from ndsgd_kernels.ops.lid import lid
 
 
@@ -48,7 +46,7 @@ def _features(
     # The copy is safe from an in-place activation further on.
     hook = layer.register_forward_hook(lambda _, __, out: outputs.append(first_tensor(out).clone()))
     try:
-        with evaluating(model), _eager():
+        with evaluating(model), eager():
             for batch in loader:
                 forward(model, batch)
                 if not outputs:
@@ -68,12 +66,3 @@ def _features(
             "or pad every batch to one length"
         )
     return torch.cat(chunks)[:wanted]
-
-
-def _eager() -> AbstractContextManager[Any]:
-    """Compiled code misses a hook added later. Dynamo is slow to import, and absent if unused."""
-    return (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else nullcontext()
-    )

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ndsgd_kernels.common.state import Stateful, copy_weights
-from ndsgd_kernels.noisy_labels.evaluation import Forward, call_model, check_labels, predict_samples
+from ndsgd_kernels.noisy_labels.evaluation import Forward, call_model, predict_samples
+from ndsgd_kernels.noisy_labels.places import Places, check_labels
 
 
 class LimitedGD(Stateful):
@@ -71,5 +72,6 @@ class LimitedGD(Stateful):
         return predicted
 
     def _predict(self, loader: Iterable[Any]) -> tuple[Tensor, Tensor]:
-        logits, seen = predict_samples(self.model, loader, self.forward, len(self.labels))
+        places = Places(torch.ones_like(self.reverse))
+        logits, seen = predict_samples(self.model, loader, self.forward, places)
         return logits.argmax(1).to(self.labels.device), seen.to(self.labels.device)

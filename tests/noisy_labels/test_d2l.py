@@ -97,7 +97,7 @@ def test_rollback_is_in_place_and_keeps_the_rate(model, scripted, through_a_file
 def test_end_epoch_leaves_modes_statistics_and_the_generator(model):
     model[2].eval()
     loader = DataLoader(TensorDataset(torch.randn(200, 6)), batch_size=32, shuffle=True)
-    d2l = nk.D2L(model, torch.optim.SGD(model.parameters()), model[2], 5)
+    d2l = nk.D2L(model, torch.optim.SGD(model.parameters()), model[2], 7)
     generator = torch.get_rng_state()
     assert 2 < d2l.end_epoch(loader) < 8
     assert [module.training for module in model] == [True, True, False, True]
@@ -124,3 +124,15 @@ def test_another_version_of_the_state_is_refused(model):
     d2l = turned(model, [])
     with pytest.raises(ValueError, match="version 1"):
         d2l.load_state_dict(d2l.state_dict() | {"version": 2})
+
+
+def test_it_says_why_it_does_not_act():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    optimizer, loader = torch.optim.SGD(model.parameters()), [torch.randn(50, 4)]
+    with pytest.warns(UserWarning, match="cannot act in 4 epochs"):
+        nk.D2L(model, optimizer, "0", 4)
+    d2l = nk.D2L(model, optimizer, "0", 4, warmup=0, window=2)
+    for _ in range(3):
+        d2l.end_epoch(loader)
+    with pytest.warns(UserWarning, match="the LID never rose"):
+        d2l.end_epoch(loader)

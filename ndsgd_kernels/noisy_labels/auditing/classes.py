@@ -75,10 +75,12 @@ def judge_classes(
     for number in range(ROUNDS):
         evidence = _evidence(graph, candidates, beliefs)
         unbiased = torch.stack([kind.gather(0, own_fold)[0] for kind in evidence] + fixed)
-        model = fitter.fit(unbiased, unbiased[0], weights)
+        totals = candidates.totals(beliefs).mean(0) + 1
+        base = candidates.log_sizes + candidates.lookup((totals / totals.mean()).log())
+        model = fitter.fit(unbiased, base, weights)
         weights = model.weights
         if number + 1 < ROUNDS:
-            logits = model.emission.log() * visible + candidates.log_sizes
+            logits = model.emission.log() * visible + base
             for weight, kind in zip(weights.tolist(), evidence + fixed, strict=True):
                 logits.add_(kind, alpha=weight * model.sharpness)
             del evidence
@@ -90,7 +92,7 @@ def judge_classes(
     score = (posterior * ~is_given).sum(0).clamp(max=1) * labelled
 
     # Against the labels themselves, the prior is at its best before it is sharpened.
-    prior = (torch.tensordot(weights, unbiased, 1) + candidates.log_sizes).softmax(0)
+    prior = (torch.tensordot(weights, unbiased, 1) + base).softmax(0)
     gains = ((prior * model.emission).sum(0) / shares[labels]).clamp(min=TINY).log()
     has_skill = bool(gains[trusted].sum() > LEAST_SKILL and recognised.sum() >= 2)
     reason = None

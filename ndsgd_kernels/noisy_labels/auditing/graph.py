@@ -1,5 +1,6 @@
 """The exact neighbour graph, and the duplicates and outliers that it shows."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Literal
@@ -19,9 +20,12 @@ NEIGHBOURS = 30
 EMBEDDING_WIDTH = 48
 # The widths of the two kernels, in units of the mean rise of squared distance over the neighbours.
 KERNEL_WIDTHS = (0.2, 1.0)
-# A duplicate is this many times nearer than the typical row's nearest distinct neighbour.
-DUPLICATE_RATIO = 4.0
-OUTLIER_DEVIATIONS = 3.5
+# A duplicate is at least this many times nearer than the last neighbour. CIFAR-10's recoloured
+# copies lie at 2 to 5 in DINOv2's features, and posts that quote each other at 2 to 3.
+LEAST_DUPLICATE_RATIO = 2.6
+CHANCE_DUPLICATES = 1e-4
+# Random vectors score 2.5 to 7.5 among texts and images, and under 1% of the true rows do.
+OUTLIER_DEVIATIONS = 2.5
 # The median absolute deviation of a standard normal variable.
 NORMAL_MAD = 0.6745
 
@@ -70,15 +74,24 @@ class Graph:
         return whiten(self.points)
 
     @cached_property
-    def duplicate_radius(self) -> float:
-        """The distance up to which two rows count as the same."""
-        nearest = self.distances.where(self.distances > 0, torch.inf).amin(1)
-        return float(nearest[nearest.isfinite()].median().nan_to_num(0)) / DUPLICATE_RATIO
+    def duplicate_radii(self) -> Tensor:
+        """The distance [N] up to which another row counts as a copy of each.
+
+        In d dimensions, a ball r times smaller than the one that holds k neighbours holds k/r^d
+        rows by chance. The radius keeps that to CHANCE_DUPLICATES.
+        """
+        k = self.distances.shape[1]
+        inner, reach = self.distances[:, k // 3], self.distances[:, -1]
+        growth = (reach / inner)[inner > 0].log().median().nan_to_num(0)
+        inverse_dimension = growth / math.log((k + 1) / (k // 3 + 1))
+        ratio = ((k / CHANCE_DUPLICATES) ** inverse_dimension).clamp(min=LEAST_DUPLICATE_RATIO)
+        # More than k copies of one row would shrink its own reach.
+        return reach.clamp(reach.median() / 2, reach.median()) / ratio
 
     @cached_property
     def duplicate_group(self) -> Tensor:
         """For each row [N], the first row of its group of duplicates, or -1."""
-        rows, ranks = (self.distances <= self.duplicate_radius).nonzero().T
+        rows, ranks = (self.distances <= self.duplicate_radii[:, None]).nonzero().T
         others = self.neighbours[rows, ranks]
         rows, others = torch.cat([rows, others]), torch.cat([others, rows])
         first = torch.arange(len(self.points))
@@ -91,7 +104,7 @@ class Graph:
     def duplicates_in(self, test_points: Tensor) -> Tensor:
         """For each row [N], the row of `test_points` [M, D] that it duplicates, or -1."""
         distances, nearest = knn(self.points.to(test_points.device), 1, test_points)
-        return nearest.where(distances <= self.duplicate_radius, -1)[:, 0].cpu()
+        return nearest[:, 0].cpu().where(distances[:, 0].cpu() <= self.duplicate_radii, -1)
 
     def outlier_scores(self) -> Tensor:
         """How far [N] each row lies from its nearest neighbours, in robust standard deviations."""

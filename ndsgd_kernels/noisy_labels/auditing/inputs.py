@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels.noisy_labels.auditing.report import Task, as_numpy
-from ndsgd_kernels.noisy_labels.evaluation import IGNORE_INDEX
+from ndsgd_kernels.noisy_labels.places import IGNORE_INDEX
 
 # Whole numbers stored as floats may be classes with any numbering, up to this many values.
 MOST_FLOAT_CLASSES = 20

@@ -58,22 +58,23 @@ class LabelFitter:
         rows = trusted.nonzero()[:, 0]
         self.fitted = rows[:: -(-len(rows) // FITTED_ROWS)]
 
-    def fit(self, evidence: Tensor, linear: Tensor, weights: Tensor) -> LabelModel:
-        """Improve the `weights` [P] of `evidence` [P, M, N], of which `linear` [M, N] is a part."""
-        some = evidence[..., self.fitted]
-        log_sizes = self.candidates.log_sizes[:, self.fitted]
-        model = self._model(evidence, linear, weights)
+    def fit(self, evidence: Tensor, base: Tensor, weights: Tensor) -> LabelModel:
+        """Improve the `weights` [P] of `evidence` [P, M, N], which add to the logits `base` [M, N].
+
+        The first kind of evidence must be linear in the features.
+        """
+        some = evidence[..., self.fitted], base[:, self.fitted]
+        model = self._model(evidence, base, weights)
         for _ in range(2):
-            weights = _most_likely(some, log_sizes, model.emission[:, self.fitted], weights)
-            model = self._model(evidence, linear, weights)
+            weights = _most_likely(*some, model.emission[:, self.fitted], weights)
+            model = self._model(evidence, base, weights)
         return model
 
-    def _model(self, evidence: Tensor, linear: Tensor, weights: Tensor) -> LabelModel:
+    def _model(self, evidence: Tensor, base: Tensor, weights: Tensor) -> LabelModel:
         scores = torch.tensordot(weights, evidence, 1)
-        log_sizes = self.candidates.log_sizes
-        parts = (scores + log_sizes, linear, self.candidates.classes)
+        parts = (scores + base, evidence[0], self.candidates.classes)
         sharpness = _sharpness(*(part[:, self.fitted] for part in parts))
-        prior = (sharpness * scores + log_sizes).softmax(0)
+        prior = base.add(scores, alpha=sharpness).softmax(0)
 
         # The noise is measured where the class is not in doubt. Elsewhere a disagreement may as
         # well be the fault of the features.
@@ -154,11 +155,11 @@ def _sharpness(scores: Tensor, linear: Tensor, classes: Tensor) -> float:
     return max(1.0, float(vouched / (best[0] - best[1]).mean().clamp(min=1)))
 
 
-def _most_likely(evidence: Tensor, log_sizes: Tensor, emission: Tensor, weights: Tensor) -> Tensor:
+def _most_likely(evidence: Tensor, base: Tensor, emission: Tensor, weights: Tensor) -> Tensor:
     """Newton steps on the weights, with the outer products of the rows' gradients as Hessian."""
 
     def evaluate(weights: Tensor) -> tuple[Tensor, Tensor]:
-        prior = (torch.tensordot(weights, evidence, 1) + log_sizes).softmax(0)
+        prior = (torch.tensordot(weights, evidence, 1) + base).softmax(0)
         likelihood = (prior * emission).sum(0).clamp(min=TINY).log().sum()
         return prior, likelihood - RIDGE / 2 * weights.square().sum()
 
