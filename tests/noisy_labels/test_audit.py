@@ -150,7 +150,7 @@ def test_every_kind_of_class_labels_gives_the_same_flags(convert):
 
 def test_tags_as_a_matrix_or_as_lists():
     tags = torch.rand(800, 3) < 0.3
-    x = (tags - 0.5) @ torch.randn(3, 64) * 2 + 0.7 * torch.randn(800, 64)
+    x = (tags.float() - 0.5) @ torch.randn(3, 64) * 2 + 0.7 * torch.randn(800, 64)
     flips = torch.rand(800, 3) < 0.04
     labels = torch.cat([tags ^ flips, torch.rand(800, 1) < 0.3], 1)
     report = nk.audit(x, labels)
