@@ -230,7 +230,7 @@ def test_any_input_gives_a_consistent_report(rows, width, classes, scale, levels
     [
         ({"features": torch.zeros(19, 3)}, "features has 19 rows, but labels has 20"),
         ({"features": torch.ones(20, 3).cumsum(0).sub(3).reciprocal()}, "first in row 2"),
-        ({"features": pd.DataFrame({"a": ["x"] * 20})}, "only numbers"),
+        ({"features": pd.DataFrame({"a": ["x"] * 20})}, "must hold numbers"),
         ({"labels": ["a", 1] * 10}, "all strings or all numbers"),
         ({"labels": torch.rand(20, 2)}, "only 0 and 1"),
         ({"labels": pd.Series([0, 1] * 10)[::-1]}, "different orders"),

@@ -24,7 +24,7 @@ from ndsgd_kernels.noisy_labels.auditing.inputs import (
     shared_index,
 )
 from ndsgd_kernels.noisy_labels.auditing.regression import on_quantities
-from ndsgd_kernels.noisy_labels.auditing.report import AuditReport, Confusion, Task, as_numpy
+from ndsgd_kernels.noisy_labels.auditing.report import AuditReport, Confusion, Task, as_array
 from ndsgd_kernels.noisy_labels.auditing.verdicts import Verdict, no_verdict, on_classes, on_tags
 
 FEWEST_LABELS = 10
@@ -88,9 +88,9 @@ def audit(
     outlier_score = graph.outlier_scores()
 
     def like_features(array: Tensor | np.ndarray) -> Any:
-        if isinstance(features, Tensor) and as_numpy(array[:0]).dtype.kind in "biuf":
+        if isinstance(features, Tensor) and as_array(array[:0]).dtype.kind in "biuf":
             return torch.as_tensor(array, device=features.device)
-        return as_numpy(array)
+        return as_array(array)
 
     arrays = {
         "given": read.given,

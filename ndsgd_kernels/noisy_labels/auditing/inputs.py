@@ -1,6 +1,5 @@
 """Reads the user's features and labels into tensors, or says what is wrong with them."""
 
-import warnings
 from collections.abc import Sequence, Set
 from contextlib import suppress
 from typing import Any, NamedTuple, get_args
@@ -9,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.noisy_labels.auditing.report import Task, as_numpy
+from ndsgd_kernels.common.arrays import as_floats
+from ndsgd_kernels.common.precision import accumulator
+from ndsgd_kernels.noisy_labels.auditing.report import Task, as_array
 from ndsgd_kernels.noisy_labels.places import IGNORE_INDEX
 
 # Whole numbers stored as floats may be classes with any numbering, up to this many values.
@@ -29,18 +30,7 @@ def read_matrix(
     name: str, value: Any, rows: int | None = None, columns: int | None = None
 ) -> Tensor:
     """`value` as finite floats [N, D], with any further axes flattened."""
-    if not isinstance(value, Tensor):
-        if hasattr(value, "toarray"):
-            raise TypeError(f"{name} must be dense: reduce a sparse matrix with TruncatedSVD first")
-        try:
-            array = np.asarray(value)
-            array = np.ascontiguousarray(array, "f8" if array.dtype in ("f8", "i8", "O") else "f4")
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"{name} must hold only numbers, in rows of one length, and none missing: {error}"
-            ) from error
-        with warnings.catch_warnings(action="ignore"):  # It may be read-only, and is only read.
-            value = torch.from_numpy(array)
+    value = as_floats(name, value)
     if value.ndim == 0 or value.numel() == 0:
         raise ValueError(f"{name} must be [rows, columns], got {list(value.shape)}")
     if rows is not None and len(value) != rows:
@@ -48,7 +38,7 @@ def read_matrix(
     matrix = value.detach().reshape(len(value), -1)
     if columns is not None and matrix.shape[1] != columns:
         raise ValueError(f"{name} must have {columns} columns, got {matrix.shape[1]}")
-    matrix = matrix if matrix.dtype is torch.float64 else matrix.float()
+    matrix = matrix.to(accumulator(matrix.dtype)).contiguous()
     if not torch.stack(matrix.aminmax()).isfinite().all():
         bad = (~matrix.isfinite()).any(1).nonzero()[:, 0]
         raise ValueError(f"{name} has NaN or infinity in {len(bad)} rows, first in row {bad[0]}")
@@ -83,7 +73,7 @@ def read_probabilities(value: Any, labels: Labels) -> Tensor | None:
 
 
 def read_confirmed(value: Any, rows: int) -> Tensor:
-    mask = np.zeros(rows, bool) if value is None else as_numpy(value)
+    mask = np.zeros(rows, bool) if value is None else as_array(value)
     if mask.dtype != bool or mask.shape != (rows,):
         raise ValueError(f"confirmed must hold True or False for each of the {rows} rows")
     return torch.from_numpy(mask.copy())
@@ -93,7 +83,7 @@ def read_labels(labels: Any, task: Task | None) -> Labels:
     if task is not None and task not in get_args(Task):
         raise ValueError(f"task must be one of {get_args(Task)}, got {task!r}")
     # NumPy would turn a NaN among strings into "nan", and refuse lists of unequal length.
-    given = np.array(_from_items(labels) if isinstance(labels, Sequence) else as_numpy(labels))
+    given = np.array(_from_items(labels) if isinstance(labels, Sequence) else as_array(labels))
     if given.ndim == 2 and given.shape[1] == 1 and task != "multilabel":
         given = given[:, 0]
     if given.ndim not in (1, 2) or given.size == 0:

@@ -80,7 +80,7 @@ class AuditReport:
             "outlier": self.outliers,
             "outlier_score": self.outlier_score,
         }
-        table: dict[str, Any] = {name: as_numpy(value) for name, value in columns.items()}
+        table: dict[str, Any] = {name: as_array(value) for name, value in columns.items()}
         if self.task == "multilabel":
             for name in ("given", "suggested"):
                 table[name] = [
@@ -100,7 +100,7 @@ class AuditReport:
         )
 
 
-def as_numpy(value: Any) -> np.ndarray:
+def as_array(value: Any) -> np.ndarray:
     """Whatever `numpy.asarray` takes, and tensors of any device and type."""
     if not isinstance(value, Tensor):
         return np.asarray(value)
