@@ -164,7 +164,8 @@ class Auto(Stateful):
             given = self._given[self.held_out[self._samples]]
             loss = F.cross_entropy(logits[seen], given[seen]).item()
             if loss < min(self.held_out_losses, default=math.inf):
-                self._best = {"epoch": epoch, "weights": copy_weights(self.model)}
+                hits = (logits.argmax(1) == given) & seen
+                self._best = {"epoch": epoch, "weights": copy_weights(self.model), "hits": hits}
         # A model that has yet to beat the labels' frequencies may be slow to start.
         blind_loss = -(self._given.bincount() / len(self._given))[given[seen]].log().mean().item()
         has_learnt = min([loss, *self.held_out_losses]) < blind_loss
@@ -199,24 +200,18 @@ class Auto(Stateful):
         Features from before training have seen no label, so every sample can measure the noise.
         Those of the best epoch may know more, but have begun to memorise.
         """
-        trained = self._view(loader, self._best["weights"])
-        untrained = self._view(loader, self._initial) if self._initial else None
-        seen = trained.seen if untrained is None else trained.seen & untrained.seen
-        rows = slice(None) if seen.all() else seen
-        labels, logits = self._given[rows], trained.logits[rows]
-        held_out, classes = self.held_out[self._samples][rows], logits.shape[1]
-        opinions = [logits]
-        if untrained is not None:
-            first = relabel(
-                untrained.features[rows], labels, classes, [], torch.ones_like(held_out)
-            )
-            given = labels[held_out].cpu()
-            lead = (logits[held_out].argmax(1).cpu() == given).int()
-            lead -= (first.predictions()[held_out.cpu()] == given).int()
-            needed = LEAST_LEAD * len(lead) + 2 * lead.abs().sum().sqrt()
-            if not first.judgement.reason and lead.sum() <= needed:
-                return first, seen
-        return relabel(trained.features[rows], labels, classes, opinions, held_out), seen
+        held_out = self.held_out[self._samples]
+        if self._initial:
+            view = self._view(loader, self._initial)
+            found = relabel(view, self._given)
+            if not found.judgement.reason:
+                hits = torch.zeros_like(view.seen)
+                hits[view.seen] = found.hits().to(hits)
+                lead = self._best["hits"].to(hits).int() - hits[held_out].int()
+                if lead.sum() <= LEAST_LEAD * len(lead) + 2 * lead.abs().sum().sqrt():
+                    return found, view.seen
+        view = self._view(loader, self._best["weights"])
+        return relabel(view, self._given, held_out), view.seen
 
     def _view(self, loader: Iterable[Any], weights: dict[str, Tensor]) -> View:
         own = copy_weights(self.model)

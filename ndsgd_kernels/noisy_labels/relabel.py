@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ndsgd_kernels.noisy_labels.auditing.classes import Judgement, judge_classes
 from ndsgd_kernels.noisy_labels.auditing.graph import Graph, scaling
+from ndsgd_kernels.noisy_labels.own_features import View
 
 # Neighbours are sought within blocks of about this many rows, so that time grows linearly.
 BLOCK_ROWS = 50_000
@@ -42,9 +43,10 @@ class Relabelling(NamedTuple):
             return "too few samples are both sure of their class and unseen by the model"
         return None
 
-    def predictions(self) -> Tensor:
-        """Each sample's likeliest class [I], without its own label."""
-        return self.judgement.classes.gather(0, self.judgement.model.prior.argmax(0)[None])[0]
+    def hits(self) -> Tensor:
+        """Whether [I] each label is the class that the other samples point to."""
+        likeliest = self.judgement.model.prior.argmax(0, keepdim=True)
+        return self.judgement.classes.gather(0, likeliest)[0] == self.labels
 
     def targets(self) -> Tensor:
         """P(class | x, label), as [I, K]."""
@@ -62,12 +64,17 @@ class Relabelling(NamedTuple):
 
 
 @torch.autocast("cpu", enabled=False)
-def relabel(
-    features: Tensor, labels: Tensor, classes: int, opinions: list[Tensor], trusted: Tensor
-) -> Relabelling:
-    """Judge `labels` [I] by `features` [I, D] and further logits [I, K], as `audit` would."""
+def relabel(view: View, labels: Tensor, held_out: Tensor | None = None) -> Relabelling:
+    """Judge those of the `labels` [I] that the `view` has seen, as `audit` would.
+
+    A model that was trained on the labels outside `held_out` [I] also has its logits weighed.
+    """
+    rows = slice(None) if view.seen.all() else view.seen
+    features, labels, classes = view.features[rows], labels[rows].cpu(), view.logits.shape[1]
+    opinions, trusted = [], torch.ones(len(labels), dtype=torch.bool)
+    if held_out is not None:
+        opinions, trusted = [view.logits[rows].cpu()], held_out[rows].cpu()
     blocks = -(-len(labels) // max(BLOCK_ROWS, BLOCK_ROWS_PER_CLASS * classes))
     graph = Graph(scaling(features, "auto")(features), blocks=blocks)
-    labels, trusted = labels.cpu(), trusted.cpu()
-    judgement = judge_classes(graph, labels, classes, [each.cpu() for each in opinions], trusted)
+    judgement = judge_classes(graph, labels, classes, opinions, trusted)
     return Relabelling(judgement, labels, classes, trusted)

@@ -187,7 +187,8 @@ def test_very_wide_features_leave_the_generator_alone(monkeypatch):
 
 def test_shortlists_sum_as_the_dense_products_do():
     neighbours, weights, points = torch.randint(50, (50, 6)), torch.rand(50, 6), torch.randn(50, 3)
-    short = Shortlists(12, neighbours, torch.randint(-1, 12, (50, 10)), torch.rand(50, 10))
+    labels, proposals = torch.randint(-1, 12, (50,)), torch.randint(-1, 12, (50, 10))
+    short = Shortlists(12, neighbours, labels, proposals, torch.rand(50, 10))
     dense, classes = AllClasses(13, neighbours), short.classes.expand(2, -1, -1)
     beliefs = torch.rand(classes.shape) * (classes < 12)
     spread = torch.zeros(2, 13, 50).scatter_add_(1, classes, beliefs)

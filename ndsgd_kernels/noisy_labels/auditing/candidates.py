@@ -10,7 +10,7 @@ from torch import Tensor
 
 # Up to this many classes, dense products beat the sparse ones over a shortlist.
 MOST_DENSE_CLASSES = 32
-SHORTLIST = 8
+SHORTLIST = 7
 CHUNK = 4096
 
 
@@ -18,13 +18,14 @@ class AllClasses:
     """Every one of the K classes is a candidate for every row, so M = K.
 
     `classes` [M, N] names each candidate, and `log_sizes` [M, N] is the log of how many classes
-    it stands for.
+    it stands for. `blind` [M, 1] marks the candidates that were chosen without the row's label.
     """
 
     def __init__(self, count: int, neighbours: Tensor) -> None:
         self.count, self.neighbours = count, neighbours
         self.classes = torch.arange(count)[:, None].expand(-1, len(neighbours))
         self.log_sizes = torch.zeros(()).expand_as(self.classes)
+        self.blind = torch.ones(count, 1, dtype=torch.bool)
 
     def pairs(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The pairs that occur, as class · K + label, and each candidate's place [M, N] in them."""
@@ -60,16 +61,22 @@ class AllClasses:
 class Shortlists(AllClasses):
     """A few candidates for each row, so that neither time nor memory grows with N · K.
 
-    They are the best supported of the `proposals` [N, P], in which -1 proposes nothing. The last
-    candidate, numbered K, stands for all other classes, and so does any unused place.
+    They are the best supported of the `proposals` [N, P], in which -1 proposes nothing. The first
+    place is kept for the row's label, should it not be among them. The last candidate stands for
+    all other classes. It is numbered K, and so is any unused place.
     """
 
-    def __init__(self, count: int, neighbours: Tensor, proposals: Tensor, support: Tensor) -> None:
+    def __init__(
+        self, count: int, neighbours: Tensor, labels: Tensor, proposals: Tensor, support: Tensor
+    ) -> None:
         self.count, self.neighbours = count, neighbours
         chunks = zip(proposals.split(CHUNK), support.split(CHUNK), strict=True)
         listed = torch.cat([_best_supported(*chunk) for chunk in chunks])
+        own = labels[:, None]
+        listed = torch.cat([own.masked_fill((listed == own).any(1, keepdim=True), -1), listed], 1)
         self.classes = F.pad(listed.where(listed >= 0, count), (0, 1), value=count).T.contiguous()
         self.log_sizes = torch.where(self.classes < count, 0, -torch.inf)
+        self.blind = torch.arange(len(self.classes))[:, None] > 0
         self.log_sizes[-1] = (count - (listed >= 0).sum(1)).log()
 
         # One link for each candidate that a row shares with a neighbour, ordered by row.

@@ -112,10 +112,10 @@ def _listed(candidates: AllClasses) -> Tensor:
 def _candidates(graph: Graph, labels: Tensor, count: int, opinions: Sequence[Tensor]) -> AllClasses:
     if count <= MOST_DENSE_CLASSES:
         return AllClasses(count, graph.neighbours)
-    proposals = [labels[:, None], *(logits.argmax(1, keepdim=True) for logits in opinions)]
+    proposals = [logits.argmax(1, keepdim=True) for logits in opinions]
     support = F.pad(sum(graph.weights, torch.zeros(())), (len(proposals), 0), value=10.0)
     proposals.append(labels[graph.neighbours])
-    return Shortlists(count, graph.neighbours, torch.cat(proposals, 1), support)
+    return Shortlists(count, graph.neighbours, labels, torch.cat(proposals, 1), support)
 
 
 def _folds(graph: Graph, labels: Tensor) -> Tensor:

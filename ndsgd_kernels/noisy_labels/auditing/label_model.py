@@ -63,7 +63,8 @@ class LabelFitter:
 
         The first kind of evidence must be linear in the features.
         """
-        some = evidence[..., self.fitted], base[:, self.fitted]
+        # A label that is a candidate only because it is the label must fare like an unlisted class.
+        some = evidence[..., self.fitted] * self.candidates.blind, base[:, self.fitted]
         model = self._model(evidence, base, weights)
         for _ in range(2):
             weights = _most_likely(*some, model.emission[:, self.fitted], weights)
