@@ -1,5 +1,6 @@
 """One clipped `backward()`, from the graph to the Group's mean in `.grad`."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +16,7 @@ from ndsgd_kernels.clipping.step.group import Group
 from ndsgd_kernels.clipping.step.scalars import Scalar, is_known, or_one
 from ndsgd_kernels.clipping.step.state import State
 from ndsgd_kernels.clipping.step.stepping import refuse_master_copies
+from ndsgd_kernels.clipping.step.tuner import WARM_UP
 from ndsgd_kernels.clipping.step.weighing import Weighing, layers_of, weigh
 from ndsgd_kernels.common.precision import accumulator, widest
 
@@ -110,7 +112,7 @@ class ClippedBackward:
             if loss_weights is not None:
                 loss_weights = loss_weights.to(loss.device, widest(loss.device)) * unit
             if is_watched and self._looks_for_turn(group.ranks):
-                tuner.keep_features(loss_graph.last_layer_input(loss), step)
+                self._show_witness(loss)
             bounds = settings.bounds(step)
             squares = batch.squared_norms(layers_of(state, bounds, request.names))
             norms = {layer: each.sqrt() * unit for layer, each in squares.items()}
@@ -133,6 +135,16 @@ class ClippedBackward:
         ):
             return False
         return not state.tuner.is_past_turn() and (ranks is None or ranks.is_first)
+
+    def _show_witness(self, loss: Tensor) -> None:
+        witness = self.state.tuner.witness
+        witness.see(loss_graph.first_layer_input(loss), loss_graph.last_layer_input(loss))
+        if self.state.noise.steps == WARM_UP and not witness.has_features:
+            warnings.warn(
+                "attach finds no linear layer or convolution whose input it can read, so it will "
+                "clip, but cannot see when the model starts to memorise. Give it sigma",
+                stacklevel=1,
+            )
 
     def _count(self, batch: int, device: torch.device) -> None:
         """Add the batch to the Group, and rescale what `.grad` already holds to match."""

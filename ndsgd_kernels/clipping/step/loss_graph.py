@@ -1,4 +1,4 @@
-"""What the tuner reads off the top of the autograd graph: the loss's weights, and the features."""
+"""What the tuner reads off the autograd graph: the loss's weights, the features and the inputs."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -23,7 +23,8 @@ _LINEAR = _names(
 _PRODUCTS = _names("Mul", "Div", "Dot")  # linear if one operand is a constant
 _CLASS_WEIGHTED = _names("NllLoss", "NllLoss2D")
 _BINARY = _names("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
-_CASTS = _names("T", "Transpose", "ToCopy")
+_CASTS = _names("T", "Transpose", "ToCopy", "Expand", "View", "Repeat")
+_DROPOUTS = _names("Mul", "NativeDropout")  # on the CPU, dropout is a product with a mask
 # The name under which a layer saves its input, and the edge that leads to its weight.
 _LAYERS = {
     "AddmmBackward0": ("mat1", 2),
@@ -91,18 +92,50 @@ def _binary_weights(node: Node, target: Tensor) -> Tensor:
 
 def last_layer_input(loss: Tensor) -> Tensor | None:
     """[rows, D]: the input of the trained linear layer or convolution that is nearest the loss."""
-    queue, seen = [loss.grad_fn], {None}
+    queue: list[Node] = [loss.grad_fn]
+    seen = {None}
     for node in islice(queue, 16 * _MOST_NODES):
-        assert node is not None
         edges = [to for to, _ in node.next_functions]
         if (layer := _LAYERS.get(node.name())) and _is_parameter(edges[layer[1]]):
-            features = saved_tensor(node, layer[0])
-            if features is None or features.layout != torch.strided or not features.numel():
-                return None
-            return features if features.ndim == 2 else features.flatten(2).mean(2)
-        queue += [to for to in edges if to not in seen]
+            features = _before_dropout(edges[layer[1] - 1])
+            features = _strided(saved_tensor(node, layer[0]) if features is None else features)
+            if features is None or features.ndim == 2:
+                return features
+            return features.flatten(2).mean(2)
+        queue += [to for to in dict.fromkeys(edges) if to not in seen]
         seen.update(edges)
     return None
+
+
+def _before_dropout(node: Node) -> Tensor | None:
+    """Dropout's own dimension would hide that of the features. An activation may have kept them."""
+    if node is None or node.name() not in _DROPOUTS:
+        return None
+    source, *others = (to for to, _ in node.next_functions)
+    if source is None or any(others):
+        return None
+    kept = saved_tensor(source, "self" if source.name() in _names("Gelu", "Silu") else "result")
+    return kept if kept is not None and kept.ndim == 2 else None
+
+
+def first_layer_input(loss: Tensor) -> Tensor | None:
+    """[B, ...]: the input or the token ids of the first trained layer, on one way down to it."""
+    node: Node = loss.grad_fn
+    first = None
+    while node is not None:
+        if (name := node.name()) in _LAYERS or name == "EmbeddingBackward0":
+            first = node
+        edges = (to for to, _ in node.next_functions if to is not None and not _is_parameter(to))
+        node = next(edges, None)
+    if first is None:
+        return None
+    return _strided(saved_tensor(first, _LAYERS.get(first.name(), ["indices"])[0]))
+
+
+def _strided(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return tensor if tensor.ndim and tensor.numel() else None
 
 
 def _is_parameter(node: Node) -> bool:

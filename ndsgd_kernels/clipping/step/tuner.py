@@ -2,14 +2,13 @@
 
 Until the turn, C follows the norms and there is no noise. The turn is the step at which the model
 starts to memorise. From then on C shrinks, the samples above it count less and less, and the noise
-comes in. docs/clipping.md gives the method and its reasons; bench/accuracy measures it.
+comes in. docs/choosing.md gives the method and its reasons; bench/accuracy measures it.
 
-The whole state is one vector on the device, which is updated in place and without a branch on its
+The state is one vector on the device, which is updated in place and without a branch on its
 values, so a step reads nothing on the host and can be captured in a CUDA graph.
 """
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,71 +17,90 @@ from torch import Tensor
 
 from ndsgd_kernels.clipping.distributed import Ranks
 from ndsgd_kernels.clipping.step import scalars
+from ndsgd_kernels.clipping.step.witness import PERIOD, Witness
 from ndsgd_kernels.common.precision import widest
-from ndsgd_kernels.ops.lid import lid
 
 # The *scale* of the norms is mean(‖g‖²) / mean(‖g‖): the typical norm of the samples that carry
 # the gradient. The mean and the median fall to zero once most samples are fitted; this does not.
-BOUND = 0.4  # C, in units of the scale
-MISFIT = 1 / 2  # a sample is not fitted above this norm,
-FITTED = 1 / 64  # and is fitted with confidence below this one
-SPIKE = 4  # a norm counts as at most this much, so that one outlier cannot move the scale far
+# In units of the scale:
+BOUND = 0.4  # C
+SPIKE = 4  # the most that a norm counts as, so that one outlier cannot move the scale far
+BANDS = (1 / 2, 1 / 7, 1 / 24)  # the least norms of the misfit, the unsure and the fitted samples
 
-# LID also rises on right labels, while a model is still finding features. But right labels let it
-# grow confident, and wrong ones do not. So a small rise marks the turn only if most samples are
-# stuck between misfit and fitted, and a large one only if next to none is fitted.
-SMALL_RISE, MOST = 1.08, 0.5
-LARGE_RISE, NEXT_TO_NONE = 1.3, 0.03
-ROWS, NEIGHBOURS = 128, 20  # of each LID estimate, as in D2L
-
-POWER = 1.5  # after the turn a sample's weight is min(1, C / ‖g‖) ** POWER,
-DECAY = 1.5  # and C falls as (turn / step) ** DECAY
+DECAY = 1.5  # after the turn, C falls as (turn / step) ** DECAY
 NOISE = 2.0  # σ·√parameters, in units of C
 NOISE_ALONE = 6.0  # the same under a C that was given, where only the noise stops the memorising
 
-WARM_UP, PERIOD = 8, 4  # every one of the first steps is watched, and then one in four
+WARM_UP = 8  # each of the first steps is watched
 PACE = 0.25  # of the running means behind C
-WINDOW = 7  # the fewest LID estimates that are averaged; later it is the last eighth of them
+WINDOW = 7  # the fewest LID estimates that are averaged
 
 
 class Values(NamedTuple):
-    """The state. The order is that of the stored vector."""
+    """The state, and its values at the start."""
 
     bound: Any = math.inf  # C
     gain: Any = 1.0  # gives the clipped gradients the total length of the plain ones
-    power: Any = 1.0
+    power: Any = 1.0  # a sample's weight is gain · min(1, C / ‖g‖) ** power
     turn: Any = 0.0  # its step, or 0 before it
     scale: Any = math.inf
     updates: Any = 0.0
-    # Running means over the samples:
+    estimates: Any = 0.0  # of LID
+    repeats: Any = 0.0  # how often an input has come again unchanged: the epochs, unless augmented
+    lowest_lid: Any = 0.0
+    loss_weight: Any = 0.0  # its mean
+    # Running means over the samples of the last few steps:
     norm: Any = 0.0
     squared_norm: Any = 0.0
     plain_length: Any = 0.0
     clipped_length: Any = 0.0
-    loss_weight: Any = 0.0
+    # Over the last eighth of the run. The shares are of the samples above each of the BANDS.
     misfit: Any = 0.0
-    fitted: Any = 0.0
-    # Of the last layer's input:
-    estimates: Any = 0.0
+    above_unsure: Any = 0.0
+    above_fitted: Any = 0.0
     lid: Any = 0.0
-    lowest_lid: Any = 0.0
+    recent_scale: Any = 0.0
+    # Over the last half:
+    earlier_lid: Any = 0.0
+    earlier_scale: Any = 0.0
+
+
+_QUICK, _RECENT, _EARLIER = slice(10, 14), slice(14, 19), slice(19, 21)
+
+
+def has_turned(now: Values) -> Tensor:
+    """Whether the model has started to memorise.
+
+    LID rises when it does, but also while a network from scratch is still finding features, and a
+    turn that comes too early costs more than a late one. So a rise counts only with a second sign.
+    The thresholds lie between the values seen on right and on wrong labels in the design runs.
+    """
+    rise = now.lid / now.lowest_lid - 1
+    # On right labels the norms spread smoothly from the misfits downwards, and this is about 0.45.
+    # Wrong labels split them into two groups, with few unsure samples between.
+    unsure, fitted = now.above_unsure - now.misfit, now.above_fitted - now.above_unsure
+    gap = fitted / (unsure + 1e-3) * now.misfit.sqrt()
+    is_split = (rise > 0.05) & (gap > 0.58) & (now.repeats > 1.5)
+    # A weak model shows no gap. It is stuck if many samples stay misfit, epoch after epoch.
+    is_stuck = (rise > 0.08) & (rise * now.repeats > 1.5) & (now.misfit > 0.3)
+    # Augmented inputs never repeat, and take longer to memorise: both signs must be strong.
+    is_plain = (now.lid > 1.08 * now.earlier_lid) & (gap > 0.7)
+    is_converging = now.recent_scale < 0.9 * now.earlier_scale  # as a regression's errors do
+    return (is_split | is_stuck | is_plain) & ~is_converging
 
 
 class Tuner:
     def __init__(self) -> None:
+        self.witness = Witness()
         self._hold(torch.tensor(Values(), dtype=torch.float64, device="cpu"))
-        self._features: Tensor | None = None  # [ROWS, D], the newest first
-        self._new_rows = 0
 
     def state_dict(self) -> dict[str, Any]:
-        features = None if self._features is None else self._features.to("cpu", copy=True)
         values = dict(zip(Values._fields, self._vector.tolist(), strict=True))
-        return {"values": values, "features": features, "new_rows": self._new_rows}
+        return {"values": values, "witness": self.witness.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._hold(torch.tensor(Values(**saved["values"]), dtype=torch.float64, device="cpu"))
-        self._features = None if saved["features"] is None else saved["features"].clone()
-        self._new_rows = saved["new_rows"]
+        self.witness.load_state_dict(saved["witness"])
 
     def move_to(self, device: torch.device) -> None:
         if self._vector.device != device:
@@ -118,52 +136,54 @@ class Tuner:
         relative = ones if loss_weights is None else self.relative(loss_weights)
         own = (norms / relative).clamp_(max=SPIKE * values.scale).add_(norms * 0)
         lengths = own * relative, own.clamp(max=values.bound) * relative
-        shares = own > MISFIT * values.scale, own < FITTED * values.scale
+        in_scales = own / values.scale
+        bands = (in_scales > least for least in BANDS)
         weights = ones if loss_weights is None else loss_weights
-        return torch.stack([ones, own, own * own, *lengths, weights, *shares]) @ weights.sign()
-
-    def no_statistics(self) -> Tensor:
-        return self.statistics(self._vector[:0], None)
-
-    def keep_features(self, features: Tensor | None, step: int) -> None:
-        """Take in the last layer's input, [rows, D]. Small batches fill the estimate in turns."""
-        if features is None:
-            if step == WARM_UP and self._features is None:
-                warnings.warn(
-                    "attach finds no linear layer or convolution whose input it can read, so it "
-                    "will clip, but never see the model start to memorise. Give it sigma",
-                    stacklevel=2,
-                )
-            return
-        rows = features[:: max(1, len(features) // ROWS)][:ROWS].to(self._vector.device)
-        if self._features is None or self._features.shape[1] != rows.shape[1]:
-            self._features = rows.new_zeros((ROWS, rows.shape[1]), dtype=torch.float32)
-        kept = self._features = self._features.to(rows.device)
-        kept.copy_(rows if len(rows) == ROWS else torch.cat([rows, kept[: ROWS - len(rows)]]))
-        self._new_rows = min(ROWS, self._new_rows + len(rows))
+        return torch.stack([ones, weights, own, own * own, *lengths, *bands]) @ weights.sign()
 
     def update(self, statistics: Tensor, step: Tensor, ranks: Ranks | None) -> None:
         """Take in a Group's statistics. `step` counts the steps before it, on the device."""
-        old, elapsed = self.values, step.to(self._vector.dtype) + 1
+        old, is_due = self.values, _is_due(step)
+        elapsed = step.to(self._vector.dtype) + 1
         if not self.is_past_turn():
-            sums = torch.cat([statistics.to(self._vector), self._estimate_lid()])
-            new = _watch(old, ranks.total(sums) if ranks else sums, elapsed)
+            sums = torch.cat([statistics.to(self._vector), self.witness.report(step, self._vector)])
+            new = self._updated(ranks.total(sums) if ranks else sums, elapsed)
             # An overflow under a GradScaler, or a Group with no gradient, says nothing.
-            vector = torch.stack(new)
-            is_news = vector.isfinite().all() & (old.turn == 0) & _is_due(step)
-            torch.where(is_news, vector, self._vector, out=self._vector)
+            is_news = new.isfinite().all() & (old.turn == 0) & is_due
+            torch.where(is_news, new, self._vector, out=self._vector)
         if not self.is_before_turn():
             shrunk = BOUND * old.scale * (old.turn / elapsed) ** DECAY
-            torch.where((old.turn > 0) & _is_due(step), shrunk, old.bound, out=old.bound)
+            torch.where((old.turn > 0) & is_due, shrunk, old.bound, out=old.bound)
 
-    def _estimate_lid(self) -> Tensor:
-        """[2]: share · LID and the share, which is how much of the estimate's rows is new."""
-        share, self._new_rows = self._new_rows / ROWS, 0
-        if not share or self._features is None:
-            return self._vector.new_zeros(2)
-        estimate = lid(self._features, NEIGHBOURS).nanmean().to(self._vector.dtype)
-        is_valid = estimate.isfinite() & self._features[-1].any()
-        return torch.stack([estimate.where(is_valid, 0), is_valid]) * share
+    def _updated(self, sums: Tensor, elapsed: Tensor) -> Tensor:
+        """The state after one more Group, before the turn."""
+        old, vector = self.values, self._vector.clone()
+        new = Values(*vector.unbind())
+        samples, means = sums[0], sums[1:-3] / sums[0]
+        weighted_lid, share, chance = sums[-3:].unbind()
+        at_first = new.updates.add_(1).reciprocal()
+        new.loss_weight.lerp_(means[0], at_first.clamp(min=0.02))
+        vector[_QUICK].lerp_(means[1:5], at_first.clamp(min=PACE))
+        torch.div(new.squared_norm, new.norm, out=new.scale)
+        torch.mul(new.scale, BOUND, out=new.bound)
+        torch.div(new.plain_length, new.clipped_length, out=new.gain).clamp_(max=1 / BOUND)
+
+        # The longer a run, the more chances a flicker has to pass for a rise, so the windows grow.
+        estimates = new.estimates.add_(share).clamp(min=1e-9)
+        latest = torch.stack([weighted_lid / share.clamp(min=1e-9), new.scale])
+        windows = [(estimates / part).clamp_(min=WINDOW).minimum(estimates) for part in (8, 2)]
+        vector[_RECENT].lerp_(torch.cat([means[5:], latest]), share / windows[0])
+        vector[_EARLIER].lerp_(latest, share / windows[1])
+        torch.where(
+            estimates > WINDOW, new.lid.minimum(old.lowest_lid), new.lid, out=new.lowest_lid
+        )
+        new.repeats.add_(chance * samples * torch.where(elapsed > WARM_UP, PERIOD, 1))
+
+        turns = has_turned(new)
+        torch.mul(elapsed, turns, out=new.turn)
+        # The more misfits there are, the more of them are only hard, and the less they are muted.
+        new.power.add_((1 - new.misfit) * turns)
+        return vector
 
     def _hold(self, vector: Tensor) -> None:
         self._vector, self.values = vector, Values(*vector.unbind())
@@ -171,39 +191,3 @@ class Tuner:
 
 def _is_due(step: Any) -> Any:
     return (step < WARM_UP) | (step % PERIOD == 0)
-
-
-def _watch(old: Values, sums: Tensor, elapsed: Tensor) -> Values:
-    """The state after one more Group, before the turn."""
-    means, weighted_lid, share = sums[1:-2] / sums[0], sums[-2], sums[-1]
-    updates, estimates = old.updates + 1, old.estimates + share
-    latest = torch.stack([old.norm, old.squared_norm, old.plain_length, old.clipped_length])
-    latest = latest.lerp(means[:4], updates.reciprocal().clamp(min=PACE))
-    norm, squared_norm, plain_length, clipped_length = latest.unbind()
-    # The longer a run, the more chances a flicker has to pass for a rise, so the window grows.
-    pace = share / (estimates / 8).clamp(min=WINDOW).minimum(estimates).clamp(min=1e-9)
-    slow = torch.stack([old.misfit, old.fitted, old.lid])
-    slow = slow.lerp(torch.cat([means[5:], (weighted_lid / scalars.or_one(share))[None]]), pace)
-    misfit, fitted, dimension = slow.unbind()
-    lowest = dimension.minimum(old.lowest_lid).where(estimates > WINDOW, dimension)
-    turns = (dimension > SMALL_RISE * lowest) & (misfit + fitted < 1 - MOST)
-    turns |= (dimension > LARGE_RISE * lowest) & (fitted < NEXT_TO_NONE)
-    scale = squared_norm / norm
-    return Values(
-        bound=BOUND * scale,
-        gain=(plain_length / clipped_length).clamp(max=1 / BOUND),
-        power=old.power.masked_fill(turns, POWER),
-        turn=elapsed * turns,
-        scale=scale,
-        updates=updates,
-        norm=norm,
-        squared_norm=squared_norm,
-        plain_length=plain_length,
-        clipped_length=clipped_length,
-        loss_weight=old.loss_weight.lerp(means[4], updates.reciprocal().clamp(min=0.02)),
-        misfit=misfit,
-        fitted=fitted,
-        estimates=estimates,
-        lid=dimension,
-        lowest_lid=lowest,
-    )
