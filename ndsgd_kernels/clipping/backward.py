@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ndsgd_kernels.clipping._torch.engine import accumulate
 from ndsgd_kernels.clipping.distributed import Ranks
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.forward import Recorder
 from ndsgd_kernels.clipping.gradients import BatchGradients
-from ndsgd_kernels.clipping.intercept import Request, accumulate
+from ndsgd_kernels.clipping.recording.calls import Recorder
+from ndsgd_kernels.clipping.request import Request
 from ndsgd_kernels.clipping.step import loss_graph, scalars
 from ndsgd_kernels.clipping.step.group import Group
 from ndsgd_kernels.clipping.step.scalars import Scalar, is_known, or_one

@@ -3,68 +3,148 @@
 This is all that the Group's logic sees of the analysis and the execution.
 """
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from ndsgd_kernels.clipping.batch import Batch
-from ndsgd_kernels.clipping.errors import ClippingError, no_samples
-from ndsgd_kernels.clipping.forward import Recorder
-from ndsgd_kernels.clipping.intercept import SCALED, Request
-from ndsgd_kernels.clipping.ownership.lineage import Lineage
-from ndsgd_kernels.clipping.ownership.samples import find_batch, trace_samples
-from ndsgd_kernels.clipping.passes import Passes
-from ndsgd_kernels.clipping.plan import Plan
-from ndsgd_kernels.clipping.shards import Shards
-from ndsgd_kernels.clipping.unfused import unfused
+from ndsgd_kernels.clipping._torch import engine
+from ndsgd_kernels.clipping._torch.eager import unfused
+from ndsgd_kernels.clipping._torch.shards import Shards
+from ndsgd_kernels.clipping.analysis.graph import Graph, describe
+from ndsgd_kernels.clipping.analysis.plan import Analysis, analyse
+from ndsgd_kernels.clipping.analysis.samples import CallInputs, Samples, Source, declared_sources
+from ndsgd_kernels.clipping.errors import ClippingError
+from ndsgd_kernels.clipping.execution.passes import Passes, SamplesMix
+from ndsgd_kernels.clipping.execution.rules import FAST_RULES
+from ndsgd_kernels.clipping.execution.schedule import Layer, Schedule
+from ndsgd_kernels.clipping.recording.calls import Call, Recorder
+from ndsgd_kernels.clipping.request import Request
+
+# The general rule is reported when it is likely to take this many plain steps' time.
+SLOW_STEP = 10
+
+
+@dataclass
+class _Known:
+    """What the steps with one graph share."""
+
+    analysis: Analysis
+    schedules: dict[Hashable, Schedule] = field(default_factory=dict)
 
 
 class BatchGradients:
     def __init__(
         self, request: Request, recorder: Recorder, shards: Shards, has_scaler: bool
     ) -> None:
-        self._request, self._shards, self._has_scaler = request, shards, has_scaler
-        name = next(iter(request.names.values()))
-        self._declared, recorder.declared = recorder.declared, None
-        self._lineage = lineage = Lineage(request.graph, request.names, recorder.call_of)
-        products = (vertex for vertex in request.graph[-4:] if vertex.kind == "Mul")
-        if not has_scaler and any(SCALED in each.node.metadata for each in products):
-            raise ClippingError(
-                f"a GradScaler scaled the gradient of {name}, which would move max_grad_norm. "
-                "Pass it to attach as scaler"
-            )
-        self.has_data = lineage.has_data[request.graph[-1]]  # False for a penalty on its own
-        if not self.has_data and lineage.uses_a_result:
-            raise no_samples(name, None)
-        self.calls = lineage.calls  # the forward calls that the loss rests on
-        self._batch = find_batch(lineage, self._declared) if self.has_data else Batch(0)
-        self.size = self._batch.size
+        self._request, self._recorder, self._shards = request, recorder, shards
+        self.calls: list[Call] = []  # the forward calls that the loss rests on
         self.rules: dict[str, str] = {}
+        snapshot = request.snapshot
+        self._samples = self._find_samples()
+        if not has_scaler and any(marks.is_scaled for marks in snapshot.marks.values()):
+            raise ClippingError(
+                f"a GradScaler scaled the gradient of {next(iter(request.names.values()))}, which "
+                "would move max_grad_norm. Pass it to attach as scaler"
+            )
+        names, self._shapes = describe(snapshot)
+        self._signature = (
+            tuple(names),
+            tuple(self._shapes),
+            tuple(snapshot.wiring),
+            tuple([request.names.get(id(leaf)) for leaf in snapshot.leaves.values()]),
+            snapshot.marks_signature(),
+            self._samples,
+        )
+        known = recorder.plans.take(self._signature, snapshot.nodes)
+        self._known: _Known = shards.with_weights(lambda: known or self._analyse(True))
+        analysis = self._known.analysis
+        self.has_data = analysis.has_data  # False for a penalty on its own
+        self.size = analysis.plan.batch if analysis.plan else 0
+        if analysis.plan is None:
+            self._finish()
+        elif not has_scaler and (name := analysis.plan.cast_to_float16):
+            raise ClippingError(
+                f"{name} is used under float16 autocast, where the loss is scaled by a factor "
+                "that changes. Pass the GradScaler to attach as scaler"
+            )
 
-    def squared_norms(self, layers: Mapping[int, str]) -> dict[str, Tensor]:
+    def squared_norms(self, layers: Mapping[int, Layer]) -> dict[Layer, Tensor]:
         """[B] for each layer, of the gradient as the loss scales it.
 
         `layers` gives the layer of each parameter, by id.
         """
-        request, shards, lineage = self._request, self._shards, self._lineage
-        declared, root = self._declared is not None, request.graph[-1]
-        with unfused(), torch._C._DisableAutocast():
-            trace = shards.with_weights(lambda: trace_samples(lineage, root, self._batch, declared))
-            plan = Plan(trace)
-            if not self._has_scaler and (name := plan.autocast_to_float16()):
-                raise ClippingError(
-                    f"{name} is used under float16 autocast, where the loss is scaled by a factor "
-                    "that changes. Pass the GradScaler to attach as scaler"
-                )
-            # FSDP frees each layer's gradient as it goes, which takes an ordinary backward.
-            self._passes = Passes(request, plan, dict(layers), two_pass=bool(shards))
-            with shards.without_exchange():
-                self._passes.measure()
-            self.rules = plan.rules()
-            return shards.with_weights(self._passes.squares)
+        with unfused(), engine.without_autocast():
+            try:
+                self._measure(layers)
+            except SamplesMix:
+                self._known, self._request.others = self._analyse(False), []
+                self._measure(layers)
+            return self._shards.with_weights(self._passes.squared_norms)
 
-    def deliver(self, factors: dict[str, Tensor], scale: float) -> None:
+    def deliver(self, factors: dict[Layer, Tensor], scale: float | Tensor) -> None:
         """Add scale · (Σᵢ factors[layer][i] · gᵢ + the penalties' gradient) to `.grad`."""
-        with unfused(), torch._C._DisableAutocast():
+        with unfused(), engine.without_autocast():
             self._passes.deliver(factors, scale)
+        self._finish()
+
+    def _find_samples(self) -> Samples:
+        snapshot, recorder = self._request.snapshot, self._recorder
+        declarations, own = recorder.take_declarations(), id(recorder)
+        marked = [item for item in snapshot.marks.items() if item[0] < snapshot.reached]
+        calls = {call: None for _, marks in marked for call in marks.calls if call.recorder == own}
+        self.calls = list(calls)
+        inputs = [given for call in calls for given in call.inputs]
+        declared = declared_sources(declarations.inputs, inputs, snapshot)
+        return Samples(
+            tuple(
+                CallInputs(tuple(Source.of(each, snapshot) for each in call.inputs), call.listed)
+                for call in calls
+            ),
+            tuple((place, n) for place, marks in marked for c, n in marks.returned if c in calls),
+            declared,
+            declarations.count,
+            recorder.batch_dim,
+        )
+
+    def _analyse(self, defers_checks: bool) -> _Known:
+        graph = Graph(self._request.snapshot, self._shapes)
+        with unfused(), engine.without_autocast():
+            names = self._request.names
+            return _Known(analyse(graph, names, self._samples, FAST_RULES, defers_checks))
+
+    def _measure(self, layers: Mapping[int, Layer]) -> None:
+        known, plan = self._known, self._known.analysis.plan
+        assert plan is not None
+        key = tuple(layers.values())
+        if is_new := key not in known.schedules:
+            known.schedules = {key: Schedule(plan, dict(layers), self._spare_elements())}
+        schedule = known.schedules[key]
+        # FSDP frees each layer's gradient as it goes, which takes an ordinary backward.
+        self._passes = Passes(self._request, schedule, two_pass=bool(self._shards))
+        with self._shards.without_exchange():
+            self._passes.measure()
+        self.rules = schedule.rules
+        if is_new and not self._recorder.has_warned and (cost := schedule.general_cost()):
+            self._warn_if_slow(cost[0] * self._passes.samples_replayed(), plan.names[cost[1]])
+
+    def _spare_elements(self) -> int:
+        """What a step may keep between its passes: a little of what it holds anyway."""
+        plan = self._known.analysis.plan
+        parameters = self._recorder.model.parameters() if plan and plan.is_checkpointed else ()
+        return int(sum(each.numel() * (0.6 if each.requires_grad else 0.3) for each in parameters))
+
+    def _warn_if_slow(self, steps: float, name: str) -> None:
+        if steps >= SLOW_STEP:
+            self._recorder.has_warned = True
+            warnings.warn(
+                f"{name} takes the general rule, one backward for each sample, so a step may take "
+                f"about {steps:.0f} times a plain one: {self.rules[name]}. To avoid it, list the "
+                "parameters that clipper.report() calls general in exclude, or make the samples "
+                "independent; for the nodes of one graph, train on sampled subgraphs, one for each",
+                stacklevel=2,
+            )
+
+    def _finish(self) -> None:
+        self._recorder.plans.put(self._signature, self._known.analysis.graph, self._known)

@@ -4,11 +4,10 @@ Torch has no hook that sees a whole graph, so while any clipper is attached this
 for the function that starts the autograd engine.
 """
 
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -20,34 +19,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ndsgd_kernels.clipping import unfused
+from ndsgd_kernels.clipping._torch import eager, engine
+from ndsgd_kernels.clipping._torch.stand_ins import Function, StandIn
+from ndsgd_kernels.clipping.analysis.graph import Snapshot
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.graph import Vertex, leaves_behind, walk
+from ndsgd_kernels.clipping.recording import tape
+from ndsgd_kernels.clipping.recording.marks import marks_of
+from ndsgd_kernels.clipping.request import Request
 from ndsgd_kernels.clipping.step import stepping
 from ndsgd_kernels.clipping.step.state import State
-
-SCALED = "ndsgd_scaled"
-
-_start_engine = torch.autograd._engine_run_backward
-_scale_loss = torch.amp.GradScaler.scale
-_installed: list[ExitStack] = []  # what undoes the stand-ins, while they stand
-
-
-@dataclass
-class Request:
-    """A call of `backward()` on a scalar loss, as one clipper is to carry it out."""
-
-    loss: Tensor
-    grad: Tensor
-    graph: list[Vertex]
-    names: dict[int, str]  # the parameters to clip, by id
-    others: list[Tensor | GradientEdge]  # what gets its ordinary gradient
-    retain_graph: bool
-
-    @cached_property
-    def leaves(self) -> dict[int, Tensor]:
-        found = (vertex.leaf for vertex in self.graph if vertex.leaf is not None)
-        return {id(leaf): leaf for leaf in found if id(leaf) in self.names}
 
 
 class Handler(Protocol):
@@ -59,108 +39,119 @@ class Handler(Protocol):
     def backward(self, request: Request) -> None: ...
 
 
-_handlers: weakref.WeakSet[Handler] = weakref.WeakSet()
+_handlers: dict[int, weakref.ref[Handler]] = {}
+_installed = ExitStack()  # what undoes the stand-ins, while they stand
+_lock = threading.RLock()
 
 
 def handlers() -> list[Handler]:
-    return list(_handlers)
+    found = (reference() for reference in list(_handlers.values()))
+    return [handler for handler in found if handler is not None]
 
 
 def install(handler: Handler) -> None:
-    _handlers.add(handler)
-    if _installed:
-        return
-    stand_ins = [
-        (torch.autograd, "_engine_run_backward", _run_backward),
-        (torch.amp.GradScaler, "scale", _scale),
-        *unfused.STAND_INS,
-    ]
-    _installed.append(stack := ExitStack())
-    stack.enter_context(register_optimizer_step_pre_hook(_before_step))
-    stack.enter_context(register_optimizer_step_post_hook(_after_step))
-    for owner, name, stand_in in stand_ins:
-        if name in vars(owner):
-            stack.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            stack.callback(delattr, owner, name)
-        setattr(owner, name, stand_in)
+    """Until `uninstall`, or until the handler is collected along with its model."""
+    with _lock:
+        is_first, key = not _handlers, id(handler)
+        _handlers[key] = weakref.ref(handler, lambda _: _forget(key))
+        if not is_first:
+            return
+        eagerly = torch.compiler.disable
+        _installed.enter_context(register_optimizer_step_pre_hook(eagerly(_before_step)))
+        _installed.enter_context(register_optimizer_step_post_hook(eagerly(_after_step)))
+        for owner, name, handle in [
+            (torch.autograd, engine.ENTRY, eagerly(_run_backward)),
+            (torch.amp.GradScaler, "scale", _scale),
+            (Tensor, "register_hook", _register_hook),
+            (Tensor, "detach", tape.detach),
+            *eager.stand_ins(),
+        ]:
+            _installed.callback(StandIn(owner, name, handle).remove)
 
 
 def uninstall(handler: Handler) -> None:
-    _handlers.discard(handler)
-    if _installed and not _handlers:
-        _installed.pop().close()
+    _forget(id(handler))
 
 
-@torch._disable_dynamo
+def _forget(key: int) -> None:
+    with _lock:
+        if _handlers.pop(key, None) is not None and not _handlers:
+            _installed.close()
+
+
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> stepping.Arguments:
     for handler in handlers():
         args, kwargs = stepping.before_step(handler.state, optimizer, (args, kwargs))
     return args, kwargs
 
 
-@torch._disable_dynamo
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     for handler in handlers():
         stepping.after_step(handler.state, optimizer)
 
 
-def _scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+def _scale(plain: Function, scaler: torch.amp.GradScaler, outputs: Any) -> Any:
     """Marks a scaled loss, which would otherwise pass for one with large gradients."""
-    scaled = _scale_loss(scaler, outputs)
-    if scaler.is_enabled() and (node := getattr(scaled, "grad_fn", None)) is not None:
-        node.metadata[SCALED] = True
+    scaled = plain(scaler, outputs)
+    for each in tape.tensors_in(scaled) if scaler.is_enabled() else ():
+        if each.grad_fn is not None:
+            marks_of(each.grad_fn).is_scaled = True
     return scaled
 
 
-def accumulate(
-    roots: Sequence[Tensor | GradientEdge],
-    grads: Sequence[Tensor],
-    inputs: Sequence[Tensor | GradientEdge],
-    retain_graph: bool,
-) -> None:
-    """An ordinary backward that stops at `inputs`, which may be edges inside the graph."""
-    options = {"allow_unreachable": True, "accumulate_grad": True}
-    _start_engine(tuple(roots), tuple(grads), retain_graph, False, tuple(inputs), **options)
+def _register_hook(plain: Function, tensor: Tensor, hook: Function) -> Any:
+    """Marks a node whose gradient may change, so that no norm is taken past it."""
+    if tensor.grad_fn is not None:
+        marks_of(tensor.grad_fn).is_hooked = True
+    return plain(tensor, hook)
 
 
-@torch._disable_dynamo
-def _run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+def _run_backward(plain: Function, t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     roots = t_outputs
     if not kwargs.get("accumulate_grad"):
-        return _start_engine(roots, *args, **kwargs)
+        return plain(roots, *args, **kwargs)
     grads, retain_graph, create_graph, inputs = args
     if not all(isinstance(root, GradientEdge) or root.requires_grad for root in roots):
-        return _start_engine(roots, *args, **kwargs)
-    reached = leaves_behind(map(_node, roots))
+        return plain(roots, *args, **kwargs)
+    snapshot = Snapshot(list(map(_node, roots)))
     wanted = set(map(_node, inputs))
-    leaves = [leaf for node, leaf in reached.items() if node in wanted or not wanted]
+    leaves = [leaf for node, leaf in snapshot.leaves.items() if node in wanted or not wanted]
     claims = [(handler, names) for handler in handlers() if (names := handler.claim(leaves))]
     if not claims:
-        return _start_engine(roots, *args, **kwargs)
-    if create_graph or not all(isinstance(root, Tensor) for root in roots):
-        raise ClippingError(
-            f"the clipped gradient of {next(iter(claims[0][1].values()))} takes a backward from "
-            "tensors, without create_graph. Use torch.autograd.grad for other derivatives"
-        )
+        return plain(roots, *args, **kwargs)
+    _check(next(iter(claims[0][1].values())), roots, create_graph)
     loss, grad = roots[0], grads[0]
     if len(roots) > 1 or loss.ndim or loss.is_leaf:
         with torch.enable_grad():
             terms = [(root * g.detach()).sum() for root, g in zip(roots, grads, strict=True)]
             loss = sum(terms[1:], terms[0])
-        grad = torch.ones_like(loss)
-    graph = walk([loss.grad_fn])
+        grad, snapshot = torch.ones_like(loss), Snapshot([loss.grad_fn])
+    snapshot.read_marks()
     clipped = {key for _, names in claims for key in names}
     others: list[Any] = [leaf for leaf in leaves if id(leaf) not in clipped]
     others += [each for each in inputs if not hasattr(_node(each), "variable")]
     # One thread keeps the hooks of a pass in the caller's context, backend choice included.
-    with torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
+    with torch.no_grad(), torch.autograd.set_multithreading_enabled(False), engine.through(plain):
         while claims:
             handler, names = claims.pop()
             keep = retain_graph or bool(claims)
-            handler.backward(Request(loss, grad, graph, names, others, keep))
+            handler.backward(Request(loss, grad, snapshot, names, others, keep))
             others = []
     return ()
+
+
+def _check(name: str, roots: Sequence[Any], create_graph: bool) -> None:
+    if create_graph or not all(isinstance(root, Tensor) for root in roots):
+        raise ClippingError(
+            f"the clipped gradient of {name} takes a backward from tensors, without create_graph. "
+            "Use torch.autograd.grad for other derivatives"
+        )
+    if engine.is_running():
+        raise ClippingError(
+            f"{name} gets its gradient from a backward inside another, as under a hand-written "
+            "reentrant checkpoint or a cached (GradCache) loss, so no pass sees a whole sample. "
+            "Use torch.utils.checkpoint, or the loss without its cache"
+        )
 
 
 def _node(end: Tensor | GradientEdge) -> Any:

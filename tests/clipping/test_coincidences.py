@@ -72,9 +72,21 @@ CASES = {
         lambda m, x: m.cell(x)[0].sum(2).T,
         lambda m: squares(m(draw(B, B, D)), 1),
     ),
-    "a matrix of pairs and its transpose": (
-        lambda m, x: (pairs := m.net(x) @ m.net(x.cos()).T, pairs.T),
-        lambda m: sum(F.cross_entropy(z, IDS, reduction="none") for z in m(draw(B, D))),
+    "a loss summed sample by sample": (
+        lambda m, x: torch.stack([(row * m.row).square().sum() for row in x]),
+        lambda m: m(draw(B, D)),
+    ),
+    "a head on detached features": (
+        lambda m, x: m.net[2](m.net[0](x).detach().tanh()),
+        lambda m: squares(m(draw(B, D))),
+    ),
+    "a scalar deviation": (
+        lambda m, x: m.net(x),
+        lambda m: squares(m(draw(B, D))) / m.shift.exp() + m.shift,
+    ),
+    "labels come first": (
+        lambda m, y, x: F.cross_entropy(m.net(x), y, reduction="none"),
+        lambda m: m(IDS % 3, draw(B, D)),
     ),
     "a learned deviation": (
         lambda m, x: m.net(x),
@@ -103,10 +115,6 @@ REFUSED = {
     "a penalty on looked-up rows": (
         lambda m, x: (m.net(x), m.table[torch.arange(B)].square().sum()),
         lambda m: sum(part.mean() for part in m(draw(B, D))),
-    ),
-    "a loss summed sample by sample": (
-        lambda m, x: sum((row * m.row).square().sum() for row in x),
-        lambda m: m(draw(B, D)),
     ),
 }
 

@@ -73,14 +73,14 @@ def test_own_loss_on_selected_tokens():
 
 
 @pytest.mark.parametrize("batch", [2, 4, 5])
-def test_head_on_selected_tokens_is_right_or_refused(batch):
+def test_head_on_selected_tokens(batch):
     model, (x, y) = Tagger(), tagged(batch)
     grads = token_gradients(model, x, y)
     model.forward = lambda x: F.cross_entropy(
         model.head(model.mix(model.embed(x))[y >= 0]), y[y >= 0]
     )
-    with pytest.raises(nk.ClippingError, match=r"head\.bias.*one row per sample"):
-        truth.check_backward(model, grads, lambda _: model(x))
+    report = truth.check_backward(model, grads, lambda _: model(x)).report()
+    assert report["head.weight"] == "matmul"
 
 
 def test_own_loss_with_batch_norm_equals_an_outer_loss():
@@ -128,8 +128,8 @@ def test_time_first_input(batch, batch_dim):
     def check():
         truth.check_backward(model, grads, lambda _: model(x).square().mean(), batch_dim=batch_dim)
 
-    if batch_dim is None and batch != zoo.LENGTH:
-        with pytest.raises(nk.ClippingError, match=r"head.*batch_dim=1"):
+    if batch_dim is None:
+        with pytest.raises(nk.ClippingError, match=r"cell.*batch_dim=1"):
             check()
     else:
         check()

@@ -8,7 +8,7 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from ndsgd_kernels.clipping.shards import is_distributed, local, local_offset
+from ndsgd_kernels.clipping._torch.shards import is_distributed, local, local_offset
 from ndsgd_kernels.clipping.step.scalars import Scalar
 from ndsgd_kernels.ops.add_noise import add_noise
 

@@ -7,10 +7,10 @@ from operator import attrgetter, is_, itemgetter
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ndsgd_kernels.clipping._torch.shards import Shards, is_distributed, local
 from ndsgd_kernels.clipping._torch.step_internals import members
 from ndsgd_kernels.clipping.distributed import refuse_inner_wrappers
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.shards import Shards, is_distributed, local
 from ndsgd_kernels.common.modules import unwrapped
 
 Excluded = str | Tensor | nn.Module

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ndsgd_kernels.clipping._torch.shards import local
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.shards import local
 from ndsgd_kernels.clipping.step.group import Group
 from ndsgd_kernels.clipping.step.registry import parameters_in
 from ndsgd_kernels.clipping.step.scalars import Scalar, any_nonzero, is_known, or_one, settled
