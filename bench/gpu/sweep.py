@@ -4,6 +4,7 @@ A neighbour halves or doubles one block size or the warps, or adds or drops a pi
 winner into tiles.py, sweep again, and let tests/backends/gpu/test_compilation.py vet the result.
 """
 
+import os
 import statistics
 import sys
 from collections import defaultdict
@@ -45,6 +46,7 @@ def sweep(name, calls, measure=milliseconds):
 def main(*prefixes):
     if not torch.cuda.is_available():
         sys.exit("The sweep needs a GPU.")
+    os.environ["NDSGD_AUTOTUNE"] = "0"  # or a workload could move to another tile
     users = defaultdict(list)
     for workload in WORKLOADS:
         for name in tiles_used(prepare(workload, "cuda")):

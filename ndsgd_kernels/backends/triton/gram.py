@@ -118,13 +118,14 @@ def _tile(
         b = load_gradients(layer, sample, right, channel, wanted)
         of_g = dot(a, tl.trans(b), of_g)
 
-    x_unit, x_inverse = binade(tl.max(tl.max(tl.abs(of_x), 1), 0))
-    g_unit, g_inverse = binade(tl.max(tl.max(tl.abs(of_g), 1), 0))
+    # Reducing a product one axis at a time crashes Triton 3.6 on sm_100.
+    x_unit, x_inverse = binade(tl.max(tl.abs(of_x)))
+    g_unit, g_inverse = binade(tl.max(tl.abs(of_g)))
     terms = (of_x * x_inverse) * (of_g * g_inverse)
     unit = x_unit.to(tl.float64) * g_unit
     on_diagonal = tl.arange(0, ROWS)[:, None] == tl.arange(0, COLUMNS)[None, :]
-    trace = tl.sum(tl.sum(tl.where(on_diagonal, terms, 0), 1), 0)
-    tl.store(out, tl.sum(tl.sum(terms, 1), 0) * unit * tl.where(first_row == first_column, 1, 2))
+    trace = tl.sum(tl.where(on_diagonal, terms, 0))
+    tl.store(out, tl.sum(terms) * unit * tl.where(first_row == first_column, 1, 2))
     tl.store(out + 1, tl.where(first_row == first_column, trace * unit, 0))
     tl.store(out + 2, x_unit)
     tl.store(out + 3, g_unit)

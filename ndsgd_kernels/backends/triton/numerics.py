@@ -73,6 +73,6 @@ def row_squares(x):
 
 @triton.jit
 def tile_squares(x):
-    unit, inverse = binade(tl.max(tl.max(tl.abs(x), 1), 0))
+    unit, inverse = binade(tl.max(tl.abs(x)))
     x *= inverse
-    return tl.sum(tl.sum(x * x, 1), 0).to(tl.float64) * unit * unit
+    return tl.sum(x * x).to(tl.float64) * unit * unit

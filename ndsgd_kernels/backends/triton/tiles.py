@@ -30,7 +30,7 @@ TILES: dict[str, Tile] = {
     "noise": _tile(4, BLOCKS=8),
     "row_products": _tile(4, ROWS=4, COLUMNS=1024),
     "gram.16": _tile(8, 3, ROWS=128, DEPTH=64) | NEARLY_ALL,
-    "gram.16.small": _tile(4, 3, ROWS=64, DEPTH=64),
+    "gram.16.small": _tile(4, 3, ROWS=64, DEPTH=64) | NO_SPILLS,
     "gram.32": _tile(4, 3, ROWS=64, DEPTH=16) | NO_SPILLS,
     "gram.64": _tile(4, 2, ROWS=32, DEPTH=16),
     "products.16": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64) | NO_SPILLS,

@@ -24,6 +24,11 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
   return CUDA_SUCCESS;
 }
 
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+  *(CUdeviceptr*)value = pointer;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = (CUcontext)1;
   return CUDA_SUCCESS;
@@ -55,4 +60,3 @@ SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig)
 SUCCEEDS(cuGetErrorString)
 SUCCEEDS(cuModuleUnload)
-SUCCEEDS(cuPointerGetAttribute)
