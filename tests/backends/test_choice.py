@@ -47,7 +47,7 @@ def test_a_t4_a_v100_and_rocm_fall_back_with_one_warning(machine, capability, hi
     machine.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     machine.setattr(torch.version, "hip", hip)
     with pytest.warns(UserWarning, match="NVIDIA GPU of compute capability 8.0"):
-        assert backends.kernels("knn", GPU).__name__ == "ndsgd_kernels.reference.knn"
+        assert backends.kernels("knn", GPU).__name__ == "ndsgd_kernels.backends.portable.knn"
     with warnings.catch_warnings(action="error"):
         assert ".portable." in backends.kernels("outer_squared_norms", GPU).__name__
 

@@ -6,8 +6,6 @@ import torch
 
 from ndsgd_kernels.backends.info import OPS
 
-SEARCHES = ("knn", "lid")
-
 
 def suits_triton():
     """Without a GPU, the interpreter stands in for one."""
@@ -18,10 +16,7 @@ def suits_triton():
 
 def expected_backends():
     """The backend of each op."""
-    if suits_triton():
-        expected = dict.fromkeys(OPS, "triton")
-    else:
-        expected = {op: "reference" if op in SEARCHES else "portable" for op in OPS}
+    expected = dict.fromkeys(OPS, "triton" if suits_triton() else "portable")
     if importlib.util.find_spec("ndsgd_kernels.backends.cuda._native") and not torch.version.hip:
         expected["add_noise"] = "cuda"
     return expected

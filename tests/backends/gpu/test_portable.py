@@ -1,5 +1,7 @@
 """What the portable backend owes beyond the ops' contract, which tests/ops holds."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -7,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import ndsgd_kernels as nk
-from ndsgd_kernels.backends.portable import add_noise, numerics
+from ndsgd_kernels.backends import cpu
+from ndsgd_kernels.backends.portable import add_noise, knn, numerics
 from ndsgd_kernels.common import precision
 from ndsgd_kernels.ops.outer_squared_norms import outer_squared_norms
 from ndsgd_kernels.ops.sample_squared_norms import sample_squared_norms
@@ -38,7 +41,7 @@ class Doubles(TorchDispatchMode):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_layer_of_vit_b_takes_one_more_product_and_no_bulk_float64(dtype):
-    """A plain step takes three products for each layer. Meta tensors also rule out any waiting."""
+    """A plain step takes three products for each layer."""
     calls = [
         workloads.prepare_call(build, "meta", 32, 197, 768, 3072, dtype)
         for build in (workloads.linear, workloads.outer)
@@ -50,8 +53,8 @@ def test_a_layer_of_vit_b_takes_one_more_product_and_no_bulk_float64(dtype):
     assert doubles.largest <= 32 * 768
 
 
-@pytest.mark.parametrize(
-    "call",
+each_op = pytest.mark.parametrize(
+    "build",
     [
         lambda: workloads.clip(3, [5, 9], torch.float32),
         lambda: workloads.squares(3, [5, 9]),
@@ -66,8 +69,18 @@ def test_a_layer_of_vit_b_takes_one_more_product_and_no_bulk_float64(dtype):
         lambda: workloads.embedding(3, 4, 5, torch.float32),
     ],
 )
-def test_a_device_without_float64_is_never_asked_for_it(call, monkeypatch):
-    call = call()
+
+
+@each_op
+def test_no_op_reads_a_value(build):
+    """Meta tensors have none, so an op that would wait for one raises."""
+    call = workloads.prepare_call(build, "meta")
+    assert all(result.is_meta for result in workloads.results(call, "portable"))
+
+
+@each_op
+def test_a_device_without_float64_is_never_asked_for_it(build, monkeypatch):
+    call = build()
     expected = workloads.results(call, "reference")
     monkeypatch.setattr(precision, "WITHOUT_FLOAT64", ("cpu",))
     with Doubles() as doubles:
@@ -103,3 +116,19 @@ def test_float16_on_tensor_cores_keeps_small_weights(portable, monkeypatch):
         monkeypatch.setattr(numerics, "on_tensor_cores", lambda x: x.dtype == torch.float16)
         matches_reference(portable, outer_squared_norms, a, g, tolerance=1e-6)
         matches_reference(portable, weighted_weight_grad, a, g, torch.tensor([1e-7, 0.7]))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_search_is_the_same_on_the_device_and_on_the_host(portable, monkeypatch, metric, on_host):
+    def search(x, y):
+        x = x.clone().requires_grad_()
+        found, estimates = nk.knn(x, 3, y, metric=metric), nk.lid(x, 5, metric=metric)
+        return *found, estimates, *torch.autograd.grad(found[0].sum() + estimates.sum(), x)
+
+    if on_host and not cpu.targets():
+        pytest.skip("the C++ extension was not built")
+    monkeypatch.setattr(knn, "MOST_DIFFERENCES", 0 if on_host else 1 << 28)
+    with mock.patch.object(knn.host, "knn", wraps=knn.host.knn) as host:
+        matches_reference(portable, search, torch.randn(30, 7), torch.randn(50, 7), tolerance=1e-4)
+    assert host.call_count == 2 * on_host
