@@ -66,7 +66,7 @@ def _signature(args: tuple[Any, ...]) -> Hashable:
     return tuple([arg if type(arg) in PLAIN_VALUES else _describe(arg) for arg in args])
 
 
-def _describe(arg: Any) -> Hashable:
+def _describe(arg: Any) -> object:
     if isinstance(arg, Tensor):
         return arg.dtype, arg.data_ptr() % 16
     if type(arg) is Table:
@@ -98,6 +98,7 @@ def power_of_two(least: int) -> int:
     return 1 << max(0, least - 1).bit_length()
 
 
-def strides(tensor: Tensor) -> tuple[int, ...]:
-    """Its strides. In a batch of one the first is arbitrary, and could cause a recompilation."""
-    return tensor.stride() if tensor.shape[0] > 1 else (tensor.numel(), *tensor.stride()[1:])
+def strides(tensor: Tensor) -> tuple[int, int, int]:
+    """Of [B, T, C]. In a batch of one the first is arbitrary, and could cause a recompilation."""
+    sample, position, channel = tensor.stride()
+    return sample if tensor.shape[0] > 1 else tensor.numel(), position, channel
