@@ -29,7 +29,7 @@ def vit_b():
 
 
 def gpt2():
-    config = transformers.GPT2Config(use_cache=False, attn_pdrop=0)
+    config = transformers.GPT2Config(attn_pdrop=0)
     x, y = torch.randint(config.vocab_size, (2, BATCH, 256))
     return transformers.GPT2LMHeadModel(config), x, y
 
@@ -40,8 +40,8 @@ MODELS = {"vit_b": vit_b, "gpt2": gpt2}
 def cheap_meta_kernels():
     """Gives the meta device ops that cost the host about what CUDA's do.
 
-    torch replaces its C++ meta kernels by Python ones, which take 10 to 100 times as long. Ops
-    without a C++ one get the least Python that makes their outputs.
+    torch replaces its C++ meta kernels by Python ones, which take 10 to 100 times as long. The
+    frequent ops without a C++ one get the least Python that makes their outputs.
     """
     torch._meta_registrations._meta_lib_dont_use_me_use_register_meta._destroy()
     library, like = torch.library.Library("aten", "IMPL"), torch.empty_like
@@ -74,6 +74,7 @@ def cheap_meta_kernels():
         "_scaled_dot_product_flash_attention_for_cpu_backward": (
             lambda grad, q, k, v, *_, **__: (like(q), like(k), like(v))
         ),
+        "embedding": lambda table, ids, *_: table.new_empty(*ids.shape, table.size(1)),
         "native_dropout": lambda x, *_: (like(x), like(x, dtype=torch.bool)),
         "native_dropout_backward": lambda grad, *_: like(grad),
         "embedding_dense_backward": lambda grad, ids, rows, *_: grad.new_empty(rows, grad.size(-1)),
@@ -81,10 +82,18 @@ def cheap_meta_kernels():
     }
     for name, kernel in kernels.items():
         library.impl(name, kernel, "Meta")
+    for op, kernel in (torch._decomp.decomposition_table | torch._decomp.meta_table).items():
+        if op.name().startswith("aten::") and _lacks_meta_kernel(op.name()):
+            library.impl(op, kernel, "Meta")
     fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     F.scaled_dot_product_attention = lambda q, k, v, *_, **__: fused(q, k, v)[0]
     F.dropout = lambda x, p, *_, **__: torch.native_dropout(x, p, True)[0] if p else x
     return library
+
+
+def _lacks_meta_kernel(name):
+    has_meta = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(name) and not has_meta(name, "Meta")
 
 
 def stepper(build, attached):

@@ -1,6 +1,7 @@
 import functools
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ndsgd_kernels as nk
@@ -46,3 +47,16 @@ def assert_agree(got, expected, tolerance=None):
         torch.testing.assert_close(
             ours.to(truth.device), truth, rtol=0, atol=share * scale, equal_nan=True
         )
+
+
+class Doubles(TorchDispatchMode):
+    """Finds the largest float64 tensor that is made."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float64:
+                self.largest = max(self.largest, tensor.numel())
+        return result

@@ -4,8 +4,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import ndsgd_kernels as nk
@@ -17,26 +15,13 @@ from ndsgd_kernels.ops.sample_squared_norms import sample_squared_norms
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
 from ndsgd_kernels.ops.weighted_weight_grad import weighted_weight_grad
 from tests.backends.gpu import workloads
-from tests.backends.gpu.compare import assert_agree, layouts, matches_reference
+from tests.backends.gpu.compare import Doubles, assert_agree, layouts, matches_reference
 
 
 @pytest.fixture
 def portable(poisoned):
     with nk.backend("portable"):
         yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-class Doubles(TorchDispatchMode):
-    """Finds the largest float64 tensor that is made."""
-
-    largest = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float64:
-                self.largest = max(self.largest, tensor.numel())
-        return result
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

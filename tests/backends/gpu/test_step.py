@@ -6,7 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ndsgd_kernels as nk
-from tests.backends.gpu.compare import assert_agree
+from ndsgd_kernels.common import precision
+from tests.backends.gpu.compare import Doubles, assert_agree
 from tests.backends.gpu.steps import MODELS, clipped_step
 
 
@@ -44,3 +45,15 @@ def test_a_step_reads_no_value_and_uploads_nothing(name):
         step()
     assert not transfers.ops
     assert all(p.grad is not None for p in model.parameters())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_needs_no_float64_on_a_device_that_has_none(name, monkeypatch):
+    twin, twin_step = clipped_step(name, "cpu")
+    twin_step()
+    monkeypatch.setattr(precision, "WITHOUT_FLOAT64", ("cpu",))
+    model, step = clipped_step(name, "cpu")
+    with nk.backend("portable"), Doubles() as doubles:
+        step()
+    assert not doubles.largest
+    assert_agree(*([p.grad for p in m.parameters()] for m in (model, twin)), 1e-4)
