@@ -45,6 +45,13 @@ def test_overlapping_classes_are_not_taken_for_noise():
     assert report.wrong.float().mean() < 0.005
 
 
+def test_the_gap_around_a_classifiers_errors_is_not_taken_for_noise():
+    logits = 6 * torch.randn(3000, 5)
+    labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
+    assert (logits.argmax(1) != labels).float().mean() > 0.1
+    assert nk.audit((2 * logits).softmax(1), labels).wrong.float().mean() < 0.01
+
+
 def test_errors_that_depend_on_the_input():
     x, y = clusters(1500, spread=1.5)
     labels = y.where(torch.rand(1500) > 0.6 * x[:, 0].sub(x[:, 0].mean()).sigmoid(), (y + 1) % 4)

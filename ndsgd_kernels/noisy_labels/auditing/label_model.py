@@ -27,6 +27,8 @@ STRENGTHS = 2.0 ** torch.arange(-1, 13, dtype=torch.float64)
 NO_GAP = 4.0
 # In nats: the mean margin that the widest gap can vouch for.
 WIDEST_MARGIN = 11.5
+# CIFAR-10N's sets get the easier half of the images wrong 0.35 to 0.75 times as often as all.
+EASY_ERRORS = 0.25
 TINY = 1e-30
 
 
@@ -51,7 +53,8 @@ class LabelFitter:
     """
 
     def __init__(self, candidates: AllClasses, labels: Tensor, trusted: Tensor) -> None:
-        self.candidates, self.labelled, self.trusted = candidates, labels >= 0, trusted
+        self.candidates, self.labels, self.trusted = candidates, labels, trusted
+        self.labelled = labels >= 0
         self.sizes = labels[self.labelled].bincount(minlength=candidates.count)
         pairs, self.pair_of = candidates.pairs(labels.clamp(min=0))
         self.pair_class, self.pair_label = pairs // candidates.count, pairs % candidates.count
@@ -73,8 +76,8 @@ class LabelFitter:
 
     def _model(self, evidence: Tensor, base: Tensor, weights: Tensor) -> LabelModel:
         scores = torch.tensordot(weights, evidence, 1)
-        parts = (scores + base, evidence[0], self.candidates.classes)
-        sharpness = _sharpness(*(part[:, self.fitted] for part in parts))
+        parts = (scores + base, evidence[0], self.candidates.classes, self.labels)
+        sharpness = _sharpness(*(part[..., self.fitted] for part in parts))
         prior = base.add(scores, alpha=sharpness).softmax(0)
 
         # The noise is measured where the class is not in doubt. Elsewhere a disagreement may as
@@ -136,7 +139,7 @@ def _shrunk(counts: Tensor, groups: Tensor, usual: Tensor) -> Tensor:
     return (counts + strength * usual) / (torch.bincount(groups, counts)[groups] + strength)
 
 
-def _sharpness(scores: Tensor, linear: Tensor, classes: Tensor) -> float:
+def _sharpness(scores: Tensor, linear: Tensor, classes: Tensor, labels: Tensor) -> float:
     """How much surer the prior may be than the labels show, given the gap between the classes.
 
     People mislabel the rows near a boundary most, and the likelihood takes that for overlapping
@@ -153,7 +156,11 @@ def _sharpness(scores: Tensor, linear: Tensor, classes: Tensor) -> float:
     first, second = support / levels.clamp(min=typical / 10)[rivals]
     separation = 2 * (first - second).mean().square() / ((first - second).var(correction=0) + TINY)
     vouched = (2 * (separation - NO_GAP)).clamp(max=WIDEST_MARGIN)
-    return max(1.0, float(vouched / (best[0] - best[1]).mean().clamp(min=1)))
+    # A classifier's own features have a gap even around its errors. People also slip on easy rows.
+    margins, disagrees = best[0] - best[1], (rivals[0] != labels).float()
+    easy = disagrees[margins >= margins.median()].mean() / (disagrees.mean() + TINY)
+    vouched *= (easy / EASY_ERRORS).clamp(max=1)
+    return max(1.0, float(vouched / margins.mean().clamp(min=1)))
 
 
 def _most_likely(evidence: Tensor, base: Tensor, emission: Tensor, weights: Tensor) -> Tensor:
