@@ -12,11 +12,14 @@ from sklearn.model_selection import StratifiedKFold
 
 import ndsgd_kernels as nk
 from ndsgd_kernels.train.config import Config
-from ndsgd_kernels.train.data import load_data
+from ndsgd_kernels.train.data import read_source
 from ndsgd_kernels.train.data.arrays import from_arrays
+from ndsgd_kernels.train.data.samples import Notes
+from ndsgd_kernels.train.data.source import assemble
+from ndsgd_kernels.train.dataset import encoded
 from ndsgd_kernels.train.launch import World
 from ndsgd_kernels.train.noise import prepare
-from ndsgd_kernels.train.reports import suspects_quality
+from ndsgd_kernels.train.review.findings import judge_network
 from ndsgd_kernels.train.trainer import Trainer
 
 EPOCHS = {
@@ -35,7 +38,8 @@ NOISY_SETS = {
 @pytest.mark.parametrize(("config", "shape", "dtype"), EPOCHS.values(), ids=EPOCHS)
 def test_data_handling(race, config, shape, dtype):
     x = np.random.default_rng(0).integers(256, size=(2844, *shape)).astype(dtype)
-    data = from_arrays(Path("random"), {"x_train": x, "y_train": np.arange(len(x)) % 10})
+    read = from_arrays(Path("random"), {"x_train": x, "y_train": np.arange(len(x)) % 10})
+    data = encoded(assemble(Path("random"), read, config, Notes()), config)
     trainer = Trainer(replace(config, method="ce"), data, None, World.current())
 
     def batches_alone():
@@ -73,13 +77,14 @@ def out_of_fold_probabilities(config, data):
 def test_suspects(config, capsys):
     rank = pytest.importorskip("cleanlab.rank")
     config = replace(config, data=str(Path(os.environ["NDSGD_DATA"], config.data)))
-    data, _ = prepare(load_data(config), config)
+    data, _ = prepare(encoded(read_source(config), config), config)
     labels, areas = data.train.y, {}
     for method in ("ce", "auto"):
         trainer = Trainer(replace(config, method=method), data, None, World.current())
         for _ in range(config.epochs):
             trainer.run_epoch()
-        areas[method] = suspects_quality(trainer.audit.ranking(), data.train)["suspects_auroc"]
+        findings = judge_network(data, trainer.model, trainer.audit, None)
+        areas[method] = findings.figures(data.train)["suspects_auroc"]
     probabilities = out_of_fold_probabilities(config, data)
     # The epoch whose out-of-fold predictions best fit the noisy labels: no clean label is needed.
     stop = probabilities[:, torch.arange(len(labels)), labels].log().mean(1).argmax()

@@ -30,6 +30,7 @@ def audit(config: Config, source: Source, out: Path, overwrite: bool = False) ->
             "samples": len(findings.rows),
             **findings.figures(data.train),
             "reason": findings.reason,
+            "unjudged": [source.classes[number] for number in findings.unjudged],
             "duplicate_groups": len(groups),
             "conflicting_groups": sum(group.conflicting for group in groups),
             "groups_across_splits": sum(group.leaking for group in groups),

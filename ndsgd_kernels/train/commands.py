@@ -33,12 +33,14 @@ def audit(args: Namespace) -> str:
         raise InputError("audit runs in one process: start it without torchrun")
     config = _config(args, {})
     summary = audit(config, _read(config, args.out, scored=False), args.out, args.overwrite)
+    unjudged = "Not judged, since the features do not pick them out: "
     return "\n".join(
         [
             _wrong_labels(summary) or f"No label is flagged, because {summary['reason']}",
-            f"Groups of duplicates: {summary['duplicate_groups']:,}, of which "
-            f"{summary['conflicting_groups']:,} differ in their labels and "
-            f"{summary['groups_across_splits']:,} span splits",
+            *[unjudged + printable(some(summary["unjudged"]))] * bool(summary["unjudged"]),
+            f"Groups of duplicates: {summary['duplicate_groups']:,} "
+            f"({summary['conflicting_groups']:,} with different labels, "
+            f"{summary['groups_across_splits']:,} across splits)",
             f"Outliers: {summary['outliers']:,}",
             f"Look through {args.out / 'report.html'}, fill in the fix column of "
             f"{args.out / 'suspects.csv'}, and pass that file as --fixes",
@@ -137,7 +139,7 @@ def _read(config: Config, out: Path, scored: bool = True) -> Source:
 def _wrong_labels(summary: dict[str, Any]) -> str | None:
     if (rate := summary.get("estimated_noise_rate")) is None:
         return None
-    flagged = f"; {summary['flagged']:,} are flagged" if "flagged" in summary else ""
+    flagged = f"; {summary['flagged']:,} flagged" if "flagged" in summary else ""
     return f"Wrong labels: about {rate:.0%}{flagged}"
 
 

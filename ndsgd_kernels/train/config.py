@@ -51,7 +51,7 @@ class Config:
     batch_size: int = _option(128, int, "samples per step over all ranks: NDSGD's G", least=1)
     optimizer: str = _option("adam", str, "sgd has momentum 0.9", choices=("adam", "sgd"))
     lr: float | None = _option(
-        None, float, "adam: 0.0005, sgd: 0.1; a tenth to fine-tune", above=0, most=1e6
+        None, float, "adam: 0.0005, sgd: 0.1; ×4 if linear, ÷10 to fine-tune", above=0, most=1e6
     )
     lr_drops: tuple[int, ...] = _option((), int, "epochs after which the rate falls tenfold")
     weight_decay: float = _option(0.0, float, "L2 penalty", least=0, most=1e6)
@@ -122,9 +122,9 @@ def _check(name: str, value: Any, limits: Any) -> None:
         raise InputError(f"{name} must be at most {limits['most']}, got {value}")
 
 
-FINE_TUNING = {"epochs": 5, "batch_size": 32}
+FINE_TUNING: dict[str, Any] = {"epochs": 5, "batch_size": 32}
 # Where only one of C and σ is given the other is this, and `tune` starts from both.
-FIXED_NDSGD = {"max_grad_norm": 1.0, "sigma": 0.01}
+FIXED_NDSGD: dict[str, Any] = {"max_grad_norm": 1.0, "sigma": 0.01}
 
 _REPORT = {"lr": 1e-3, "max_grad_norm": 100.0, "sigma": 0.01}
 _NDSGD = _REPORT | {"method": "ndsgd", "noise_kind": "permutation"}

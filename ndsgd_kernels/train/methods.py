@@ -1,11 +1,13 @@
 """Wires the library's methods to the trainer's loop, one class for each."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -68,9 +70,24 @@ class NDSGD(Method):
         config = run.config
         sigma = config.sigma if config.anneal is None else nk.annealed_sigma(config.anneal)
         given = {"max_grad_norm": config.max_grad_norm, "sigma": sigma}
-        settings: dict[str, Any] = FIXED_NDSGD | {k: v for k, v in given.items() if v is not None}
+        settings: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
+        self.is_automatic = not settings
+        if settings:
+            settings = FIXED_NDSGD | settings
         seed = config.seed_for("gradient noise")
-        self.parts["ndsgd"] = nk.attach(run.model, run.optimizer, seed=seed, **settings)
+        self.clipper = nk.attach(run.model, run.optimizer, seed=seed, **settings)
+        self.parts["ndsgd"] = self.clipper
+        self.steps_an_epoch = math.ceil(len(run.labels) / config.batch_size)
+
+    def end_epoch(self, batches: Batches) -> dict[str, float]:
+        figures = super().end_epoch(batches)
+        if self.is_automatic:
+            figures |= {"max_grad_norm": self.clipper.max_grad_norm, "sigma": self.clipper.sigma}
+        return figures
+
+    def findings(self) -> dict[str, Any]:
+        step = self.clipper.turning_point
+        return {"turning_point": step and math.ceil(step / self.steps_an_epoch)}
 
 
 class D2L(Method):
@@ -101,6 +118,9 @@ class Auto(Method):
         seed = run.config.seed_for("held out")
         self.auto = nk.Auto(run.model, run.optimizer, run.labels, run.config.epochs, seed=seed)
         self.parts["auto"] = self.auto
+        self.checked = torch.from_numpy(run.data.source.checked[run.data.train.rows]).nonzero()[
+            :, 0
+        ]
 
     def loss(self, logits: Tensor, y: Tensor, index: Tensor) -> Tensor:
         return self.auto.loss(logits, index)
@@ -108,6 +128,10 @@ class Auto(Method):
     def end_epoch(self, batches: Batches) -> dict[str, float]:
         figures = super().end_epoch(batches)
         self.auto.end_epoch(batches)
+        # What a person has decided is not overruled.
+        if (targets := self.auto.targets) is not None:
+            given = self.auto.labels[self.checked]
+            targets[self.checked] = F.one_hot(given, targets.shape[1]).to(targets)
         if len(self.auto.held_out_losses) == self.auto.epoch:
             figures["held_out_loss"] = self.auto.held_out_losses[-1]
         return figures

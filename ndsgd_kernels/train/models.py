@@ -37,15 +37,20 @@ def build_model(name: str, shape: Sequence[int], classes: int) -> nn.Sequential:
             probe = nn.Sequential(*added).eval()(probe)
         layers += added
     flatten = [nn.Flatten()] if probe.ndim > 2 else []
-    return nn.Sequential(*layers, *flatten, nn.Linear(probe.numel(), classes)).train()
+    head = nn.Linear(probe.numel(), classes) if PLANS[name] else _blank_head(probe.numel(), classes)
+    return nn.Sequential(*layers, *flatten, head).train()
 
 
 def build_fine_tuned(encoder: nn.Module, width: int, classes: int) -> nn.Sequential:
     """`encoder`, whose features have `width`, under a classifier."""
+    return nn.Sequential(encoder, _blank_head(width, classes)).train()
+
+
+def _blank_head(width: int, classes: int) -> nn.Linear:
+    """Random weights would outlast a short run, and their gradients would damage an encoder."""
     head = nn.Linear(width, classes)
-    # The gradients of a random head would undo what the encoder knows.
     nn.init.zeros_(head.weight)
-    return nn.Sequential(encoder, head).train()
+    return head
 
 
 def _layers(kind: str, width: int, shape: torch.Size) -> list[nn.Module]:
@@ -95,15 +100,16 @@ class Standardize(nn.Module):
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
 
-    def fit(self, x: Tensor) -> None:
+    def fit(self, x: Tensor, weighted: bool = False) -> None:
         """Give all features the same range, and unit variance on average.
 
         Unit variance for each would blow up a feature that is rarely set, such as a corner pixel.
+        Features that are `weighted` against each other already keep their proportions.
         """
         axes = (0, *range(2, x.ndim))
         span = x.amax(axes).double() - x.amin(axes).double()
         variance, mean = torch.var_mean(x[:: 1 + x.numel() // 2**22].double(), axes, correction=0)
-        inverse = torch.where(span > 0, 1 / span, 0)
+        inverse = torch.where(span > 0, 1.0 if weighted else 1 / span, 0).double()
         deviation = (variance * inverse**2).mean().sqrt()
         self.mean.copy_(mean.view_as(self.mean))
         self.scale.copy_((inverse / deviation if deviation > 0 else inverse).view_as(self.scale))

@@ -29,7 +29,7 @@ def read_new(
     images: Path | None = None,
 ) -> Samples:
     """`samples` and `texts` are as in `Classifier.probabilities`; the rest as in `Config`."""
-    holds = encoding.get("holds", encoding.get("kind", "array"))
+    holds: str = encoding.get("holds") or encoding.get("kind", "array")
     if (samples is None) == (texts is None):
         raise InputError("give either samples or texts")
     if texts is not None:

@@ -15,7 +15,7 @@ from ndsgd_kernels.train.dataset import Dataset
 from ndsgd_kernels.train.launch import World
 from ndsgd_kernels.train.noise import prepare
 from ndsgd_kernels.train.progress import progress_bar
-from ndsgd_kernels.train.review.findings import judge_features, judge_network
+from ndsgd_kernels.train.review.findings import judge_run
 from ndsgd_kernels.train.spreadsheet import write_table
 from ndsgd_kernels.train.trainer import Trainer
 
@@ -87,10 +87,7 @@ def _report(trainer: Trainer, data: Dataset, out: Path, fingerprint: int) -> dic
     model, history, figures = trainer.model, trainer.history, trainer.findings()
     shape = list(data.train.x.shape[1:])
     Classifier(model, trainer.model_name, shape, data.classes, data.encoding).save(out)
-    if data.has_fixed_features:
-        findings = judge_features(data)
-    else:
-        findings = judge_network(data, model, trainer.audit, figures.get("estimated_noise_rate"))
+    findings = judge_run(data, model, trainer.audit, figures.get("estimated_noise_rate"))
     best = max(history, key=lambda row: row["test_accuracy"])
     summary = {
         "final_test_accuracy": history[-1]["test_accuracy"],

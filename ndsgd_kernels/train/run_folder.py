@@ -31,7 +31,7 @@ FILES = (
 FIXES = "fixes-applied.csv"
 # Where the data lies and how it is found. The checkpoint knows its content, so these may change.
 UNCOMPARED = ("data", "download", "images", "fixes", "encoding")
-VERSION_1_SETTINGS = {
+VERSION_1_SETTINGS: dict[str, Any] = {
     "began_under": 1,
     "exact_labels": True,
     "encoding": ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252"),

@@ -9,10 +9,13 @@ from typing import Any
 
 from ndsgd_kernels.train.files import atomic
 
-# A spreadsheet leaves alone a short whole number, and a word that is no date or truth value.
+# A spreadsheet leaves alone a short whole number, the path of a file, and a word that is no date
+# or truth value.
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _LEFT_ALONE = re.compile(
-    rf"(0|-?[1-9][0-9]{{0,10}})\Z|(?!(true|false|{_MONTH}[\W\d]*\d)\s*\Z)[^\W\d]", re.IGNORECASE
+    r"(0|-?[1-9][0-9]{0,10})\Z|[\w.]*/.*\.[a-z]+\Z|"
+    rf"(?!(true|false|{_MONTH}[\W\d]*\d)\s*\Z)[^\W\d]",
+    re.IGNORECASE,
 )
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after one.
 _INNER_FORMULA = re.compile(r"(?<=[;\t\r\n])(?=[\s\"]*[=+\-@])")

@@ -22,6 +22,8 @@ from ndsgd_kernels.train.models import build_fine_tuned, build_model
 CRITICAL_SAMPLES = 500
 # A new head must learn in the few steps that leave an encoder nearly as it was.
 HEAD_SPEEDUP = 40
+# A lone linear layer bears a higher rate, which was worth 4 points on 300 noisy samples.
+PROBE_SPEEDUP = 4
 
 
 class Trainer:
@@ -39,6 +41,9 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         x, labels, classes = data.train.x, data.train.y.to(world.device), len(data.classes)
         self.model_name = _model_name(config, data)
+
+        is_probe = self.model_name == "linear" and not config.fine_tune
+        self.base_lr = config.lr or config.base_lr * (PROBE_SPEEDUP if is_probe else 1)
 
         torch.backends.cudnn.deterministic = True  # A resumed run must repeat an unbroken one.
         torch.manual_seed(config.seed_for("weights"))
@@ -73,7 +78,7 @@ class Trainer:
     def run_epoch(self) -> dict[str, float]:
         config, epoch, start = self.config, len(self.history) + 1, time.perf_counter()
         torch.manual_seed(config.seed_for("dropout", epoch, self.world.rank))
-        lr = config.base_lr * 0.1 ** sum(epoch > drop for drop in config.lr_drops)
+        lr = self.base_lr * 0.1 ** sum(epoch > drop for drop in config.lr_drops)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group.get("speedup", 1)
         figures = {"epoch": epoch, **self._fit(config.seed_for("order", epoch))}
@@ -166,7 +171,7 @@ def _new_model(name: str, data: Dataset) -> nn.Sequential:
             width = encoder(x[:1]).shape[1]
         return build_fine_tuned(encoder, width, classes)
     model = build_model(name, x.shape[1:], classes)
-    model[0].fit(x)  # type: ignore[operator]
+    model[0].fit(x, weighted="weights" in data.encoding)  # type: ignore[operator]
     return model
 
 

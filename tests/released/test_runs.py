@@ -59,7 +59,8 @@ def test_an_unfinished_run_ends_as_its_finished_twin(name, tmp_path):
 
 def test_compare_carries_on_among_earlier_runs(tmp_path, capsys):
     shutil.copytree(RUNS / "vectors-d2l", tmp_path / "d2l-noise0-seed0")
-    options = "--epochs 6 --batch-size 16 --optimizer sgd --lr 0.05 --lgd --methods d2l --seeds 0 1"
+    options = "--epochs 6 --batch-size 16 --optimizer sgd --lr 0.05 --lgd --train-size 60"
+    options += " --methods d2l --seeds 0 1"
     main(["compare", "--data", str(data_of("vectors")), "--out", str(tmp_path), *options.split()])
     assert "| 0% | d2l |" in capsys.readouterr().out
 

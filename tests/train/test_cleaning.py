@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ndsgd_kernels.train import InputError
+from ndsgd_kernels.train import InputError, run_folder
 from ndsgd_kernels.train.cli import main
 from tests.train.files import put, read, rows_of, save_rows
 from tests.train.test_run import interrupt
@@ -128,7 +128,6 @@ def test_faulty_fixes_are_named(table, tmp_path, text, message):
 
 
 def test_edits_are_never_replaced_unasked(audit):
-    audit()
     file = edit(audit(), {2: "keep"})
     for _ in range(2):
         with pytest.raises(SystemExit, match="may hold your fixes"):
@@ -174,3 +173,31 @@ def test_predict_takes_an_array(ndsgd, no_plots, npz, arrays, tmp_path, capsys):
     assert [int(row["label"]) for row in rows] == arrays["y_test"].tolist()
     with pytest.raises(SystemExit, match="takes an array"):
         main(["predict", "--run", str(tmp_path / "run"), "--text", "cat"])
+
+
+def test_rows_are_duplicates_only_if_every_column_agrees(audit, frame, tmp_path):
+    frame["idle"] = np.arange(240) / 7
+    twins = pd.concat([frame, frame[5:6], frame[8:9].assign(idle=1.2)])
+    rows = rows_of(audit(data=put(tmp_path / "twins.csv", twins.to_csv(index=False))))
+    assert sorted(int(row["sample"]) for row in rows if "duplicate" in row["notes"]) == [7, 242]
+
+
+def test_features_that_say_nothing_flag_nothing(audit, tmp_path, capsys):
+    random = np.random.default_rng(0)
+    np.savez(tmp_path / "a.npz", x=random.normal(size=(200, 8)), y=random.integers(0, 2, 200))
+    rows = rows_of(audit(data=tmp_path / "a.npz"))
+    assert {(row["wrong"], row["score"]) for row in rows} == {("", "")}
+    assert "No label is flagged, because" in capsys.readouterr().out
+    assert "row suspect" not in (tmp_path / "audit/report.html").read_text(encoding="utf-8")
+
+
+def test_auto_does_not_overrule_a_person(ndsgd, no_plots, table, tmp_path):
+    fixes = put(
+        tmp_path / "fixes.csv", "sample,fix\n" + "".join(f"{n},keep\n" for n in range(2, 42))
+    )
+    interrupt(ndsgd, f"train --noise 0.3 --epochs 6 --fixes {fixes}", 5, data=table)
+    targets = run_folder.read(tmp_path / "run/checkpoint.pt")["auto"]["targets"]
+    source = read(table, fixes=str(fixes))
+    checked = source.checked[source.rows("train")]
+    assert (targets[checked].amax(1) == 1).all()
+    assert (targets[~checked].amax(1) < 1).any()

@@ -7,14 +7,27 @@ from ndsgd_kernels.train.spreadsheet import as_text
 from tests.train.files import rows_of
 
 
-@pytest.mark.parametrize("name", ["cat", "7", "-1", "train/cat/1.png", "été", "marlin", "may"])
+@pytest.mark.parametrize("name", ["cat", "7", "-1", "7/1.png", "../a.txt", "été", "marlin", "may"])
 def test_ordinary_names_are_unchanged(name):
     assert as_text(name) == name
 
 
 @pytest.mark.parametrize(
     "name",
-    ["=1+1", "+a", "-a", "@a", "\t=1", " =1", "007", "1e5", "1-2", "MARCH1", "Sep-02", "TRUE"],
+    [
+        "=1+1",
+        "+a/1.png",
+        "-a",
+        "@a",
+        "\t=1",
+        " =1",
+        "007",
+        "1e5",
+        "1-2",
+        "MARCH1",
+        "Sep-02",
+        "TRUE",
+    ],
 )
 def test_what_a_spreadsheet_would_change_is_marked_as_text(name):
     assert as_text(name).startswith("'")

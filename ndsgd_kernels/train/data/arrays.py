@@ -9,6 +9,7 @@ import numpy as np
 
 from ndsgd_kernels.train import InputError
 from ndsgd_kernels.train.config import Config
+from ndsgd_kernels.train.data.labels import whole_labels
 from ndsgd_kernels.train.data.samples import (
     Column,
     Labelled,
@@ -150,9 +151,7 @@ def _labels(y: np.ndarray, name: str) -> np.ndarray:
             )
     if y.dtype.kind not in "buif":
         raise InputError(f"{name} must hold strings or whole numbers, got {y.dtype}")
-    absent = np.isnan(y)
-    usable = absent | np.isfinite(y) & (y == np.floor(y.astype(np.float64)))
-    if not usable.all():
+    if not (usable := np.isnan(y) | np.isfinite(y) & (y == np.floor(y.astype(np.float64)))).all():
         row = usable.argmin()
         raise InputError(f"{name}[{row}] is {y[row].item()!r}, which names no class")
-    return np.where(absent, None, np.where(absent, 0, y).astype(np.int64).astype(object))
+    return whole_labels(y)

@@ -24,6 +24,13 @@ def folded(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
+def whole_labels(numbers: np.ndarray) -> np.ndarray:
+    """Whole numbers as Python's integers, and NaN as None."""
+    labels = np.nan_to_num(numbers).astype(np.int64).astype(object)
+    labels[np.isnan(numbers)] = None
+    return labels
+
+
 def number_labels(labels: np.ndarray, config: Config, notes: Notes) -> tuple[np.ndarray, list[Any]]:
     """Each label's class number, or -1 where it is no label; and the classes, sorted."""
     codes, distinct = pd.factorize(labels)

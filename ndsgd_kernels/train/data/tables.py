@@ -18,7 +18,7 @@ from ndsgd_kernels.train.data.columns import (
     kind_of,
     read_column,
 )
-from ndsgd_kernels.train.data.labels import FEW_CLASSES, UNLABELLED, folded
+from ndsgd_kernels.train.data.labels import FEW_CLASSES, UNLABELLED, folded, whole_labels
 from ndsgd_kernels.train.data.samples import Column, Labelled, Notes, Samples, mixed, objects, some
 from ndsgd_kernels.train.data.splits import SPLITS, split_named
 
@@ -114,9 +114,8 @@ def _labels(cells: pd.Series, config: Config, file: Path) -> np.ndarray:
     if share < 1 or cells.str.contains(r"^0[0-9]|[0-9]{16}|[^0-9.,+-].*[0-9]|[0-9][^0-9.,]").any():
         return cells.to_numpy(object)
     numbers = to_numbers(cells, decimal)
-    absent = np.isnan(numbers)
-    if (numbers[~absent] % 1 == 0).all():
-        return np.where(absent, None, np.nan_to_num(numbers).astype(np.int64).astype(object))
+    if not (numbers % 1 > 0).any():
+        return whole_labels(numbers)
     if cells.nunique() > FEW_CLASSES and not config.exact_labels:
         raise InputError(
             f"column {config.label!r} of {file} holds measurements, and the command needs classes; "

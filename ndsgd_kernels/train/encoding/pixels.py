@@ -59,7 +59,7 @@ def read_pixels(
 
     def read(place: int) -> None:
         image = as_image(images[place], levels, max(size))
-        pixels[place] = np.atleast_3d(image.convert(mode).resize((width, height)))
+        pixels[place] = np.atleast_3d(np.asarray(image.convert(mode).resize((width, height))))
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(read, range(len(images))))

@@ -3,7 +3,7 @@
 import re
 import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -50,7 +50,7 @@ def _word() -> re.Pattern[str]:
     return re.compile(rf"\w[\w{marks}]+")
 
 
-def fit_words(texts: Sequence[str], splitter: str) -> dict[str, Any]:
+def fit_words(texts: Iterable[str], splitter: str) -> dict[str, Any]:
     """The vocabulary and each word's vector, fitted on `texts`."""
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.utils.extmath import randomized_svd
@@ -68,7 +68,7 @@ def fit_words(texts: Sequence[str], splitter: str) -> dict[str, Any]:
     return {"kind": "text", "splitter": splitter, "words": words, "vectors": vectors}
 
 
-def encode_words(texts: Sequence[str], encoding: dict[str, Any]) -> Tensor:
+def encode_words(texts: Iterable[str], encoding: dict[str, Any]) -> Tensor:
     """[N, 300], at unit length."""
     from sklearn.feature_extraction.text import CountVectorizer
 

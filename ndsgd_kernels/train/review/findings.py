@@ -1,6 +1,7 @@
 """What is wrong with each sample of every split, by its neighbours or by a network's training."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 import ndsgd_kernels as nk
 from ndsgd_kernels.train.batches import outputs
+from ndsgd_kernels.train.data.samples import digests
 from ndsgd_kernels.train.dataset import Dataset, Split
 
 NEIGHBOURS = 5
@@ -20,14 +22,15 @@ class Findings:
 
     rows: np.ndarray  # in the source
     labels: np.ndarray
-    score: np.ndarray  # the log-odds against the label
+    score: np.ndarray  # the log-odds against the label, or -inf where it is not judged
     wrong: np.ndarray
     suggested: np.ndarray
-    neighbours: np.ndarray  # [N, up to 5] places in these arrays, or -1
+    neighbours: np.ndarray  # [N, up to 5] places in these arrays
     duplicate_group: np.ndarray  # a number that duplicates share, or -1
     outlier_score: np.ndarray  # 0 unless the sample is an outlier
     noise_rate: float | None  # in the training split
     reason: str | None  # why there is no rate, and so no flag
+    unjudged: Sequence[int] = ()  # classes that the features do not pick out
 
     def ranking(self) -> np.ndarray:
         """The places of the samples, the most doubtful first."""
@@ -53,18 +56,37 @@ def judge_features(data: Dataset) -> Findings:
         data.source.checked[whole.rows],
     )
     report = nk.audit(x.numpy(), labels, confirmed=checked, metric=metric)
+    # Rows that differ only in columns of little weight lie close, and are no duplicates.
+    is_plain_table = not any(c.medium or c.kind == "array" for c in data.source.samples.columns)
     log_odds = torch.from_numpy(report.score).double().logit(1e-9).numpy()
     return Findings(
         whole.rows,
         labels,
-        np.where(checked, -np.inf, log_odds),
+        np.where(checked | (report.noise_rate is None), -np.inf, log_odds),
         report.wrong,
         report.suggested,
         report.neighbours[:, :NEIGHBOURS],
-        report.duplicate_group,
+        _copies(digests(x.numpy())) if is_plain_table else report.duplicate_group,
         np.where(report.outliers, report.outlier_score, 0),
         None if report.noise_rate is None else float(report.score[: len(data.train)].mean()),
         report.reason,
+        report.unjudged,
+    )
+
+
+def judge_run(
+    data: Dataset, model: nn.Sequential, audit: nk.LabelAudit, noise_rate: float | None
+) -> Findings:
+    """Judge by the inputs where they can tell, and else by what the model made of them."""
+    if not data.has_fixed_features:
+        return judge_network(data, model, audit, noise_rate)
+    by_inputs = judge_features(data)
+    if by_inputs.noise_rate is not None:
+        return by_inputs
+    return replace(
+        judge_network(data, model, audit, noise_rate),
+        duplicate_group=by_inputs.duplicate_group,
+        outlier_score=by_inputs.outlier_score,
     )
 
 
@@ -83,7 +105,6 @@ def judge_network(
     checked = torch.from_numpy(data.source.checked[whole.rows])
     score[checked], suggested[checked] = -torch.inf, whole.y[checked]
     wrong = _flags(score, trained, noise_rate or 0) & (suggested != whole.y)
-    digests = pd.Series(data.source.samples.digests[whole.rows])
     return Findings(
         whole.rows,
         whole.y.numpy(),
@@ -92,11 +113,17 @@ def judge_network(
         suggested.numpy(),
         nk.knn(features, min(NEIGHBOURS, len(features) - 1))[1].numpy(),
         # A network draws a class's samples together, so only exact copies count here.
-        np.where(digests.duplicated(keep=False), digests.factorize()[0], -1),
+        _copies(data.source.samples.digests[whole.rows]),
         np.zeros(len(whole)),
         noise_rate,
         None if noise_rate is not None else "this run could not estimate how many are wrong",
     )
+
+
+def _copies(keys: np.ndarray) -> np.ndarray:
+    """A number that equal keys share, or -1 for a key that stands alone."""
+    _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    return np.where(sizes[groups] > 1, groups, -1)
 
 
 def _flags(score: Tensor, trained: int, rate: float) -> Tensor:

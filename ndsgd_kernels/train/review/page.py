@@ -12,6 +12,7 @@ import jinja2
 import numpy as np
 
 from ndsgd_kernels.train.data import Source
+from ndsgd_kernels.train.data.samples import some
 from ndsgd_kernels.train.files import atomic
 from ndsgd_kernels.train.review.duplicates import Duplicates
 from ndsgd_kernels.train.review.findings import Findings
@@ -42,7 +43,7 @@ def write_page(path: Path, findings: Findings, groups: list[Duplicates], source:
     unchecked = int(np.isfinite(findings.score).sum())
     shown = min(SUSPECTS, unchecked if findings.noise_rate is None else int(wrong.sum()))
     suspects = [
-        (card(place), [card(near) for near in findings.neighbours[place] if near >= 0])
+        (card(place), [card(near) for near in findings.neighbours[place]])
         for place in findings.ranking()[:shown]
     ]
     totals, flagged = (np.bincount(findings.labels, w, len(names)) for w in (None, wrong))
@@ -55,6 +56,7 @@ def write_page(path: Path, findings: Findings, groups: list[Duplicates], source:
         findings=findings,
         splits=Counter(source.splits[findings.rows]),
         classes=[(names[n], int(totals[n]), int(flagged[n])) for n in worst],
+        unjudged=some([names[number] for number in findings.unjudged], 30),
         listed_classes=CLASSES,
         confusions=[(names[a], names[b], n) for (a, b), n in pairs.most_common(CONFUSIONS)],
         suspects=suspects,

@@ -67,7 +67,7 @@ def write_suspects(
 
 
 def _notes(findings: Findings, groups: list[Duplicates]) -> dict[int, list[str]]:
-    notes = defaultdict(list)
+    notes: dict[int, list[str]] = defaultdict(list)
     for number, group in enumerate(groups, 1):
         flaws = ["labels differ"] * group.conflicting + ["shared between splits"] * group.leaking
         for place in group.places.tolist():

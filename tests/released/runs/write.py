@@ -20,8 +20,8 @@ from ndsgd_kernels.train.trainer import Trainer
 COMMON = "--epochs 6 --batch-size 16 --optimizer sgd --lr 0.05"
 # Each run's options, and the epochs that its unfinished twin got.
 RUNS = {
-    "vectors-auto": ("--data data/vectors.npz --noise 0.3", 5),
-    "vectors-d2l": ("--data data/vectors.npz --method d2l --lgd", 3),
+    "vectors-auto": ("--data data/vectors.npz --noise 0.3 --lr 0.15", 5),
+    "vectors-d2l": ("--data data/vectors.npz --method d2l --lgd --train-size 60", 3),
     "images-ndsgd": ("--data data/images --method ndsgd", 2),
     "texts-sce": ("--data data/texts --method sce", 2),
 }
@@ -38,8 +38,8 @@ def write_data():
             Image.fromarray(pixels.astype(np.uint16)).save(f"data/images/{name}/{n}.png")
             text = " ".join(random.choice(words[name].split(), 8))
             Path(f"data/texts/{name}/{n}.txt").write_bytes(text.encode())
-    y = np.arange(90) % 3
-    x = (random.normal(size=(90, 3)) + 3 * np.eye(3)[y]).astype(np.float32)
+    y = np.arange(300) % 3
+    x = (random.normal(size=(300, 3)) + 3 * np.eye(3)[y]).astype(np.float32)
     np.savez("data/vectors.npz", x_train=x, y_train=y - 1)
 
 
