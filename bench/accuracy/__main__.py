@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from bench.accuracy.methods import METHODS
 from bench.accuracy.run import run
-from bench.accuracy.tasks import DESIGN, TASKS
+from bench.accuracy.tasks import DESIGN, LONG, TASKS
 
 
 def table_row(name: str, out: Path) -> list[str]:
@@ -43,7 +43,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
+    parser.add_argument(
+        "--tasks", nargs="*", choices=TASKS, default=[t for t in TASKS if t not in LONG]
+    )
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     options = parser.parse_args()

@@ -95,4 +95,11 @@ HELD_OUT = {
     "resnet-clean-4": Task(sets.cifar, 1500, **_FINE_TUNE),
     "friedman-clean": Task(sets.friedman, 1000, batch=32),
 }
-TASKS = DESIGN | HELD_OUT
+# The NDSGD report's experiment, with a smaller network. They run only when named.
+LONG = {
+    f"all-mnist-{percent}": Task(
+        sets.mnist, 60_000, "pair", percent / 100, cnn, 20, test_rows=10_000
+    )
+    for percent in (20, 30)
+}
+TASKS = DESIGN | HELD_OUT | LONG

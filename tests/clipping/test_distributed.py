@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import ndsgd_kernels as nk
+from ndsgd_kernels.clipping.step import scalars, tuner
 from tests.clipping import zoo
 
 RANKS = 2
@@ -21,6 +23,7 @@ SPLITS = {
     "several": [[1, 3], [2, 2]],
     "empty": [[0, 0], [3, 5]],
 }
+CHOSEN = {"max_grad_norm": None, "sigma": None}
 CASES = {
     "ddp": ("ddp", "self-attention", "one", True, {}),
     "ddp, accumulating": ("ddp", "tied head", "several", True, {}),
@@ -32,6 +35,12 @@ CASES = {
     "ddp, excluded": ("ddp", "perceptron", "even", True, {"exclude": "head"}),
     "ddp, unused": ("ddp unused", "experts", "several", False, {}),
     "ddp, attached inside": ("ddp inside", "perceptron", "one", True, {}),
+    "ddp, a penalty": ("ddp", "perceptron", "one", True, {"penalty": 0.01}),
+    "ddp, no settings": ("ddp", "perceptron", "several", False, CHOSEN),
+    "ddp, no settings, an empty rank": ("ddp", "plain", "empty", False, CHOSEN),
+    "ddp, counting on the device": ("ddp device", "perceptron", "several", True, {"penalty": 0.01}),
+    "ddp, choosing on the device": ("ddp device", "perceptron", "several", False, CHOSEN),
+    "fsdp, no settings": ("fsdp", "perceptron", "one", True, CHOSEN),
     "fsdp": ("fsdp", "self-attention", "one", True, {}),
     "fsdp, accumulating": ("fsdp", "tied head", "several", True, {}),
     "fsdp, no sync": ("fsdp", "self-attention", "several", False, {}),
@@ -52,14 +61,20 @@ def build(name):
 
 def train(model, run, batches, options, synced=lambda last: contextlib.nullcontext()):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
-    nk.attach(model, optimizer, **{"max_grad_norm": 0.3, "sigma": 0.05, "loss_scale": 1} | options)
+    options = {"max_grad_norm": 0.3, "sigma": 0.05, "loss_scale": 1} | options
+    penalty = options.pop("penalty", 0)
+    clipper = nk.attach(model, optimizer, **options)
     reduction = options.get("loss_reduction", "mean")
     for step in range(3):
         optimizer.zero_grad(set_to_none=step < 2)
         for index, (x, y) in enumerate(batches, start=1):
             with synced(index == len(batches)):
                 F.cross_entropy(run(x), y, reduction=reduction).backward()
-        optimizer.step()
+            if penalty:
+                (penalty * sum(p.square().sum() for p in model.parameters())).backward()
+        with mock.patch.object(tuner, "has_turned", lambda now: now.updates > 1):
+            optimizer.step()
+    return {"norms": clipper.group_norms(all_ranks=True)}
 
 
 def train_as_rank(rank, wrapper, name, split, always_syncs, options):
@@ -82,9 +97,10 @@ def train_as_rank(rank, wrapper, name, split, always_syncs, options):
             return run.no_sync()
         return contextlib.nullcontext()
 
-    train(model if "inside" in wrapper else run, run, batches, options, synced)
+    with mock.patch.object(scalars, "is_on_host", lambda _: "device" not in wrapper):
+        found = train(model if "inside" in wrapper else run, run, batches, options, synced)
     state = model.state_dict()
-    return {key: t.full_tensor() if wrapper == "fsdp" else t for key, t in state.items()}
+    return found | {key: t.full_tensor() if wrapper == "fsdp" else t for key, t in state.items()}
 
 
 def most_layers_gathered():
@@ -116,7 +132,6 @@ def run_rank(rank, folder):
     results = {case: train_as_rank(rank, *arguments) for case, arguments in CASES.items()}
     torch.save(results, folder / f"{rank}.pt")
     assert most_layers_gathered() <= 2  # the layer at work, and the one fetched ahead
-    dist.barrier()
     dist.destroy_process_group()
 
 
@@ -130,6 +145,5 @@ def test_ranks_give_the_update_of_one_process(tmp_path, monkeypatch):
     for case, (_, name, _, _, options) in CASES.items():
         model, x, y = build(name)
         torch.manual_seed(0)
-        train(model, model, [(x, y)], options)
-        alone[case] = model.state_dict()
+        alone[case] = train(model, model, [(x, y)], options) | model.state_dict()
     torch.testing.assert_close(first, alone)

@@ -158,3 +158,55 @@ def test_state_dict_resumes_bit_for_bit():
     torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
     with pytest.raises(ValueError, match="version 3"):
         clipper.load_state_dict(clipper.state_dict() | {"version": 3})
+
+
+def test_clippers_draw_independent_noise_and_a_rerun_repeats_it():
+    def run():
+        torch.manual_seed(0)
+        model = wide_model()
+        models = [model, copy.deepcopy(model)]
+        attached = [truth.attached(each, 1, 1) for each in models]
+        attached[0][1].detach()
+        attached[0] = truth.attached(model, 1, 1)
+        draws = [noise_of_step(m, pair[0])[0] for m, pair in zip(models, attached, strict=True)]
+        attached[0][1].detach()
+        for each in (model, wide_model()):
+            draws.append(noise_of_step(each, truth.attached(each, 1, 1)[0])[0])
+        return torch.stack(draws).flatten(1)
+
+    draws = run()
+    assert (torch.corrcoef(draws) - torch.eye(4)).abs().max() < 0.02
+    assert torch.equal(run(), draws)
+
+
+def test_an_optimizer_over_master_copies_is_refused():
+    model, x, y = zoo.build("perceptron", 5)
+    masters = [p.detach().clone().requires_grad_() for p in model.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.1)
+    with pytest.raises(nk.ClippingError, match="Master copies"):
+        nk.attach(model, optimizer, 1, 0.1)
+    truth.attached(model, 1, 0.1)
+
+    def step(copies_back):
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad = parameter.grad.clone()
+        optimizer.step()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            parameter.data.copy_(master.data if copies_back else parameter.data)
+
+    step(False)  # as a twin network's optimizer would
+    step(True)
+    with pytest.raises(nk.ClippingError, match="master copies"):
+        step(True)
+
+
+def test_an_optimizer_that_steps_from_a_gradient_hook_is_told_so():
+    model, x, y = zoo.build("perceptron", 5)
+    optimizers = {p: torch.optim.SGD([p]) for p in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(lambda p: optimizers[p].step())
+    nk.attach(model, list(optimizers.values()), 1, 0.1)
+    with pytest.raises(nk.ClippingError, match=r"from inside backward\(\)"):
+        F.cross_entropy(model(x), y).backward()

@@ -69,3 +69,15 @@ def plain_d2l_run(x, y, group_size, epochs, options):
 def first_lid(count):
     """The LID of the untrained perceptron's hidden layer, on one batch of all the points."""
     return nk.lid(perceptron()[:2](points(count)[0]), k=5).mean().item()
+
+
+def tuned_run(count, group_size):
+    """The weights after an epoch of a plain loop around `attach` with no settings."""
+    model, (x, y) = perceptron(), points(count)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    nk.attach(model, optimizer)
+    for rows in torch.arange(count).split(group_size):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+    return weights(model)

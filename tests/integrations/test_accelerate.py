@@ -4,6 +4,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import ndsgd_kernels as nk
+from tests.clipping import truth
 from tests.integrations import runs
 
 accelerate = pytest.importorskip("accelerate")
@@ -91,3 +92,25 @@ def test_d2l_equals_a_plain_loop_and_resumes(monkeypatch, tmp_path):
             loop.accelerator.save_state(tmp_path / str(epoch))
         assert d2l.turning_point == 3
         runs.assert_weights(loop.model, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_accumulating_by_hand_needs_the_loss_scale(batches):
+    def by_hand(**options):
+        loop = Loop(8, batches)
+        clipper = loop.attach(1.0, 0.0, **options)
+        for x, y in loop.loader:
+            loop.accelerator.backward(F.cross_entropy(loop.model(x), y) / 4)
+        return clipper.group_norms()
+
+    with pytest.raises(nk.ClippingError, match="loss_scale"):
+        by_hand()
+    grads = truth.classifier_gradients(runs.perceptron(), *runs.points(8))
+    torch.testing.assert_close(by_hand(loss_scale=1 / 4), truth.norms_of(grads).float())
+
+
+def test_no_settings():
+    loop = Loop(24)
+    loop.attach()
+    loop.epoch()
+    runs.assert_weights(loop.model, runs.tuned_run(24, 8))

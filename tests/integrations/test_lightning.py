@@ -163,3 +163,8 @@ def test_the_monitor_logs_and_resumes(tmp_path):
         assert trainer.callback_metrics["lid/net.1"] == pytest.approx(histories[-1][2])
     assert histories[0] == histories[1]
     assert histories[0][0] == pytest.approx(runs.first_lid(12))
+
+
+def test_no_settings():
+    fit(module := Module(), NDSGDCallback(), 24)
+    runs.assert_weights(module, runs.tuned_run(24, 6))

@@ -72,18 +72,16 @@ class Group:
     def has_ended(self, may_accumulate: bool) -> bool:
         """Whether the gradients were zeroed since we left them.
 
-        On an accelerator the usual loops are told apart without reading a value: gradients set to
-        None, gradients overwritten after a step, and gradients left alone between backwards.
+        On an accelerator the usual loops need no read: gradients set to None, gradients
+        overwritten after a step, and gradients that show no edit.
         """
         grads = self._registry.grads(self.touched)
         if not grads:
             return True
-        is_open = may_accumulate and self.backwards and not self.noised
-        if is_open and not scalars.is_on_host(grads[0]) and self.is_unedited(grads):
-            # `.grad.data.zero_()` leaves no trace but the values, so the device checks those.
-            is_there = self._has_values(grads, edited=False)
-            kept = torch.as_tensor(is_there).to(widest(grads[0].device))
-            self.size, self.unshared = self.size * kept, self.unshared * kept
+        is_shared = len(self._registry.holdings) > 1 and self.noised  # one optimizer may lag
+        is_remote = not scalars.is_on_host(grads[0])
+        if may_accumulate and is_remote and not is_shared and self.is_unedited(grads):
+            self._count_only_if_there(grads)
             return False
         zeroed = {}
         for held in self._registry.holdings:
@@ -98,6 +96,16 @@ class Group:
                 "zero them together, or attach each part of the model on its own"
             )
         return all(zeroed.values())
+
+    def _count_only_if_there(self, grads: list[Tensor]) -> None:
+        """`.grad.data.zero_()` and CUDA's `_foreach_zero_` leave no trace but the values."""
+        is_there = torch.as_tensor(self._has_values(grads, edited=False))
+        kept = is_there.to(widest(grads[0].device))
+        self.size, self.unshared = self.size * kept, self.unshared * kept
+        noised = {samples: samples * kept for samples in set(self.noised.values())}
+        self.noised = {name: noised[samples] for name, samples in self.noised.items()}
+        if not self.backwards:
+            self.norms = []
 
     def is_unedited(self, grads: list[Tensor]) -> bool:
         return bool(grads) and not any(self._edits(grads))
