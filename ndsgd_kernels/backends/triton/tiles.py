@@ -46,7 +46,7 @@ TILES: dict[str, Tile] = {
     "copy": _tile(4, ROWS=64, COLUMNS=64),
     "affine.channels_last": _tile(8, ROWS=128, COLUMNS=32),
     "affine.channels_first": _tile(4, ROWS=256, COLUMNS=8),
-    "embedding": _tile(4, ROWS=32, COLUMNS=64),
+    "embedding": _tile(4, ROWS=32, COLUMNS=64) | NO_SPILLS,
     "pack": _tile(4, ROWS=32, COLUMNS=64),
     "filter.narrow": _tile(4, 3, ROWS=64, COLUMNS=128, DEPTH=64),
     "filter.wide": _tile(8, 3, ROWS=128, COLUMNS=128, DEPTH=64) | NEARLY_ALL,
