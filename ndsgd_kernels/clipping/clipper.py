@@ -116,6 +116,7 @@ class Clipper:
 
     def __init__(self, state: State, methods: Sequence[str], batch_dim: int | None) -> None:
         self._state = state
+        self._has_declared = False  # an adapter resets this, and then declares only if it stays so
         state.registry.check()
         self._configure(state.settings)
         for other in intercept.handlers():
@@ -190,6 +191,7 @@ class Clipper:
         add up until the next backward, one for each input that needs it.
         """
         self._backward.recorder.declare(batch, owners)
+        self._has_declared = True
 
     def detach(self) -> None:
         """Return the model and the optimizers to plain training."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStrategy
@@ -11,6 +12,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from ndsgd_kernels.clipping.clipper import Clipper, attach
+from ndsgd_kernels.clipping.errors import ClippingError
+from ndsgd_kernels.clipping.recording.inputs import find_inputs
 from ndsgd_kernels.clipping.step.settings import Setting
 from ndsgd_kernels.dimension.monitor import LIDMonitor
 from ndsgd_kernels.integrations.lifecycle import Holder, Tool, check_whole, latest_lids, unsupported
@@ -39,6 +42,7 @@ class NDSGDCallback(_Callback[Clipper]):
         self, max_grad_norm: Setting | None = None, sigma: Setting | None = None, **options: Any
     ) -> None:
         self._options = {"max_grad_norm": max_grad_norm, "sigma": sigma, **options}
+        self._batches: list[Any] = []  # one from each loader, until their backward
 
     @property
     def clipper(self) -> Clipper:
@@ -61,12 +65,41 @@ class NDSGDCallback(_Callback[Clipper]):
             pl_module.training_step.__wrapped__ = decorated
         self._start(clipper, trainer.global_step)
 
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any
+    ) -> None:
+        if pl_module.automatic_optimization:
+            self._batches = _by_loader(trainer.fit_loop._combined_loader, batch)
+            self.clipper._has_declared = False
+
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
         if pl_module.automatic_optimization:
             own = self._options.get("loss_scale") or 1
             self.clipper.loss_scale = own / trainer.accumulate_grad_batches
+            batches, self._batches = self._batches, []
+            if len(batches) > 1 and not self.clipper._has_declared:
+                self._declare_as_unrelated(batches)
+
+    def _declare_as_unrelated(self, batches: list[Any]) -> None:
+        """Each loader draws on its own, so row i of two batches is two samples."""
+        if self._options.get("batch_dim"):
+            raise ClippingError("with batch_dim and several loaders, call clipper.declare_batch")
+        samples = 0
+        for batch in batches:
+            found = find_inputs({"batch": batch})
+            if not found:  # under mode="max_size", a loader that has run out gives None
+                continue
+            first = found[0]
+            owners = torch.arange(len(first.tensor)) if first.owners is None else first.owners
+            self.clipper.declare_batch(first.tensor, owners.where(owners < 0, owners + samples))
+            samples += first.count or len(first.tensor)
+
+
+def _by_loader(loaders: CombinedLoader, batch: Any) -> list[Any]:
+    """Lightning gives a batch the structure in which it was given the loaders."""
+    return loaders._spec.flatten_up_to(batch) if len(loaders.flattened) > 1 else [batch]
 
 
 class D2LCallback(_Callback[D2L]):

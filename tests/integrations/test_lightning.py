@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import ndsgd_kernels as nk
+from tests.clipping import truth
 from tests.integrations import runs
 
 L = pytest.importorskip("lightning.pytorch")
@@ -48,13 +49,15 @@ class Manual(WithForward):
             self.zero_grad()
 
 
-def fit(module, callbacks, count=11, checkpoint=None, sampler=None, batch=2, **options):
+def fit(
+    module, callbacks, count=11, checkpoint=None, sampler=None, batch=2, loader=None, **options
+):
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     options = (
         {"max_epochs": 1, "accumulate_grad_batches": 3} | dict.fromkeys(quiet, False) | options
     )
     trainer = L.Trainer(accelerator="cpu", callbacks=callbacks, **options)
-    loader = DataLoader(TensorDataset(*runs.points(count)), batch, sampler=sampler)
+    loader = loader or DataLoader(TensorDataset(*runs.points(count)), batch, sampler=sampler)
     trainer.fit(module, loader, ckpt_path=checkpoint)
     return trainer
 
@@ -168,3 +171,30 @@ def test_the_monitor_logs_and_resumes(tmp_path):
 def test_no_settings():
     fit(module := Module(), NDSGDCallback(), 24)
     runs.assert_weights(module, runs.tuned_run(24, 6))
+
+
+class TwoLoaders(Module):
+    def __init__(self, joins, declares):
+        super().__init__()
+        self.joins, self.declares = joins, declares
+
+    def training_step(self, batch):
+        batches = [batch["first"], batch["others"][0]]
+        for x, _ in batches if self.declares else ():
+            self.trainer.callbacks[0].clipper.declare_batch(x, torch.arange(len(x)))
+        if self.joins:
+            return super().training_step([torch.cat(each) for each in zip(*batches, strict=True)])
+        return sum(map(super().training_step, batches)) / 2
+
+
+@pytest.mark.parametrize(("joins", "declares"), [(False, False), (True, False), (False, True)])
+def test_each_loader_brings_samples_of_its_own(joins, declares):
+    x, y = runs.points(16)
+    first, second = (DataLoader(TensorDataset(x[r], y[r]), 8) for r in (slice(8), slice(8, 16)))
+    callback = NDSGDCallback(1.0, 0.0)
+    loaders = {"first": first, "others": [second]}
+    fit(TwoLoaders(joins, declares), callback, loader=loaders, accumulate_grad_batches=1)
+    grads = truth.classifier_gradients(runs.perceptron(), x, y)
+    if declares:  # the module's own word stands: here, that the rows are pairs
+        grads = {name: (each[:8] + each[8:]) / 2 for name, each in grads.items()}
+    torch.testing.assert_close(callback.clipper.norms, truth.norms_of(grads).float())

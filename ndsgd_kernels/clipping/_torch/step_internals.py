@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import attrgetter, methodcaller
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-Node = Any  # of the autograd graph
+from ndsgd_kernels.clipping._torch.nodes import Node
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:
@@ -47,18 +46,9 @@ def is_joining(wrapper: DistributedDataParallel) -> bool:
     return wrapper._join_config.enable
 
 
-def output_shape(node: Node, output: int = 0) -> list[int]:
-    return node._input_metadata[output].shape
-
-
 def saved_tensor(node: Node, name: str) -> Tensor | None:
     """None if the node did not save it, or if reading it could rerun a checkpointed region."""
     slot = getattr(node, f"_raw_saved_{name}", None)
     if slot is None or (slot.unpack_hook is not None and not isinstance(slot.data, Tensor)):
         return None
     return getattr(node, f"_saved_{name}")
-
-
-def is_mean(node: Node) -> bool:
-    """Whether a loss's node was made with reduction="mean"."""
-    return node._saved_reduction == 1

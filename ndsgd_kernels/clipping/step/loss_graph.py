@@ -6,31 +6,22 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.clipping._torch.step_internals import Node, is_mean, output_shape, saved_tensor
+from ndsgd_kernels.clipping._torch.nodes import Node, kind_of, output_shapes, setting
+from ndsgd_kernels.clipping._torch.step_internals import saved_tensor
 
 _MOST_NODES = 256  # a loss of a few terms is found well within this many
 
-
-def _names(*ops: str) -> frozenset[str]:
-    return frozenset(f"{op}Backward{overload}" for op in ops for overload in (0, 1))
-
-
+_CLASS_WEIGHTED = {"NllLoss", "NllLoss2D"}
 # The gradient of these does not depend on the values that they were given.
-_LINEAR = _names(
-    *("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "MaskedFill", "ToCopy", "Clone", "Alias"),
-    *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "NllLoss", "NllLoss2D"),
-)
-_PRODUCTS = _names("Mul", "Div", "Dot")  # linear if one operand is a constant
-_CLASS_WEIGHTED = _names("NllLoss", "NllLoss2D")
-_BINARY = _names("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
-_CASTS = _names("T", "Transpose", "ToCopy", "Expand", "View", "Repeat")
-_DROPOUTS = _names("Mul", "NativeDropout")  # on the CPU, dropout is a product with a mask
+_LINEAR = _CLASS_WEIGHTED | {"Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "MaskedFill", "ToCopy"}
+_LINEAR |= {"Clone", "Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
+_PRODUCTS = {"Mul", "Div", "Dot"}  # linear if one operand is a constant
+_BINARY = {"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
+_CASTS = {"T", "Transpose", "ToCopy", "Expand", "View", "Repeat"}
+_DROPOUTS = {"Mul", "NativeDropout"}  # on the CPU, dropout is a product with a mask
 # The name under which a layer saves its input, and the edge that leads to its weight.
-_LAYERS = {
-    "AddmmBackward0": ("mat1", 2),
-    "MmBackward0": ("self", 1),
-    "ConvolutionBackward0": ("input", 1),
-}
+_LAYERS = {"Addmm": ("mat1", 2), "Mm": ("self", 1), "Convolution": ("input", 1)}
+_MEAN = 1  # as a loss's node saves its reduction
 
 Path = tuple[tuple[Node, int], ...]  # from the loss down: each node, and the edge taken from it
 
@@ -51,8 +42,8 @@ def loss_weights(loss: Tensor, grad: Tensor, batch: int) -> Tensor | None:
         for each, index in path:
             result = each(weights)
             weights = result[index] if isinstance(result, tuple) else result
-            weights = weights.sum_to_size(output_shape(*each.next_functions[index]))
-        if node.name() in _BINARY and (target := saved_tensor(node, "target")) is not None:
+            weights = weights.sum_to_size(_input_shape(each, index))
+        if kind_of(node.name()) in _BINARY and (target := saved_tensor(node, "target")) is not None:
             weights = weights * _binary_weights(node, target)
         if weights.shape[:1] == (batch,):
             rows = weights.float().abs().reshape(batch, -1).sum(1)
@@ -65,12 +56,12 @@ def _linear_paths(root: Node) -> Iterator[tuple[Path, Node, bool]]:
     stack: list[tuple[Path, Node, bool]] = [((), root, False)]
     while stack:
         path, node, is_weighted = stack.pop()
-        name = node.name()
+        name = kind_of(node.name())
         edges = [(index, to) for index, (to, _) in enumerate(node.next_functions) if to is not None]
-        scales = name in _PRODUCTS and len(edges) == 1 and (edges[0][0] == 0 or "Div" not in name)
+        scales = name in _PRODUCTS and len(edges) == 1 and (edges[0][0] == 0 or name != "Div")
         if scales:
             # With a batch of one, a weight differs from the factor on a loss by its axis.
-            is_weighted |= bool(output_shape(*node.next_functions[edges[0][0]]))
+            is_weighted |= bool(_input_shape(node, edges[0][0]))
         elif name in _CLASS_WEIGHTED or name in _BINARY:
             is_weighted |= saved_tensor(node, "weight") is not None
             is_weighted |= saved_tensor(node, "pos_weight") is not None
@@ -80,9 +71,16 @@ def _linear_paths(root: Node) -> Iterator[tuple[Path, Node, bool]]:
             yield path, node, is_weighted
 
 
+def _input_shape(node: Node, index: int) -> tuple[int, ...]:
+    source, output = node.next_functions[index]
+    return output_shapes(source)[output]
+
+
 def _binary_weights(node: Node, target: Tensor) -> Tensor:
     weights = torch.full_like(
-        target, 1 / target.numel() if is_mean(node) else 1, dtype=torch.float32
+        target,
+        1 / target.numel() if setting(node, "reduction") == _MEAN else 1,
+        dtype=torch.float32,
     )
     if (positive := saved_tensor(node, "pos_weight")) is not None:
         weights = weights * (1 + (positive - 1) * target)
@@ -96,7 +94,7 @@ def last_layer_input(loss: Tensor) -> Tensor | None:
     seen = {None}
     for node in islice(queue, 16 * _MOST_NODES):
         edges = [to for to, _ in node.next_functions]
-        if (layer := _LAYERS.get(node.name())) and _is_parameter(edges[layer[1]]):
+        if (layer := _LAYERS.get(kind_of(node.name()))) and _is_parameter(edges[layer[1]]):
             features = _before_dropout(edges[layer[1] - 1])
             features = _strided(saved_tensor(node, layer[0]) if features is None else features)
             if features is None or features.ndim == 2:
@@ -109,12 +107,12 @@ def last_layer_input(loss: Tensor) -> Tensor | None:
 
 def _before_dropout(node: Node) -> Tensor | None:
     """Dropout's own dimension would hide that of the features. An activation may have kept them."""
-    if node is None or node.name() not in _DROPOUTS:
+    if node is None or kind_of(node.name()) not in _DROPOUTS:
         return None
     source, *others = (to for to, _ in node.next_functions)
     if source is None or any(others):
         return None
-    kept = saved_tensor(source, "self" if source.name() in _names("Gelu", "Silu") else "result")
+    kept = saved_tensor(source, "self" if kind_of(source.name()) in ("Gelu", "Silu") else "result")
     return kept if kept is not None and kept.ndim == 2 else None
 
 
@@ -123,13 +121,13 @@ def first_layer_input(loss: Tensor) -> Tensor | None:
     node: Node = loss.grad_fn
     first = None
     while node is not None:
-        if (name := node.name()) in _LAYERS or name == "EmbeddingBackward0":
+        if (name := kind_of(node.name())) in _LAYERS or name == "Embedding":
             first = node
         edges = (to for to, _ in node.next_functions if to is not None and not _is_parameter(to))
         node = next(edges, None)
     if first is None:
         return None
-    return _strided(saved_tensor(first, _LAYERS.get(first.name(), ["indices"])[0]))
+    return _strided(saved_tensor(first, _LAYERS.get(kind_of(first.name()), ["indices"])[0]))
 
 
 def _strided(tensor: Tensor | None) -> Tensor | None:
@@ -139,6 +137,6 @@ def _strided(tensor: Tensor | None) -> Tensor | None:
 
 
 def _is_parameter(node: Node) -> bool:
-    while node is not None and node.name() in _CASTS:
+    while node is not None and kind_of(node.name()) in _CASTS:
         node = node.next_functions[0][0]
     return hasattr(node, "variable")
