@@ -2,7 +2,7 @@
 
 Until the turn, C follows the norms and there is no noise. The turn is the step at which the model
 starts to memorise. From then on C shrinks, the samples above it count less and less, and the noise
-comes in. docs/choosing.md gives the method and its reasons; bench/accuracy measures it.
+comes in. docs/tuner.md gives the method and its reasons; bench/accuracy measures it.
 
 The state is one vector on the device, which is updated in place and without a branch on its
 values, so a step reads nothing on the host and can be captured in a CUDA graph.
