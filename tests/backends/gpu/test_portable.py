@@ -88,6 +88,7 @@ def test_blocks_of_samples_and_windows_of_noise(portable, monkeypatch):
         assert_agree(call("portable"), call("reference"), 1e-5)
 
 
+@pytest.mark.skipif(bool(torch.version.hip), reason="ROCm takes the float32 path")
 def test_float16_on_tensor_cores_keeps_small_weights(portable, monkeypatch):
     def cublas(a, b, out_dtype, out):
         assert a.dtype == b.dtype == torch.float16
