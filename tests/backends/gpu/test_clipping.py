@@ -1,5 +1,7 @@
 """The paths that only the Triton clipping kernels have. tests/ops holds the ops' contract."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -9,10 +11,10 @@ from ndsgd_kernels.ops.affine_sample_grads import affine_sample_grads
 from ndsgd_kernels.ops.conv_sample_grads import conv_sample_grads
 from ndsgd_kernels.ops.conv_squared_norms import conv_squared_norms
 from ndsgd_kernels.ops.embedding_squared_norms import embedding_squared_norms
-from ndsgd_kernels.ops.outer_squared_norms import outer_squared_norms
+from ndsgd_kernels.ops.outer_squared_norms import grouped_squared_norms, outer_squared_norms
 from ndsgd_kernels.ops.sample_squared_norms import sample_squared_norms
 from ndsgd_kernels.ops.weighted_sum import weighted_sum
-from ndsgd_kernels.ops.weighted_weight_grad import weighted_weight_grad
+from ndsgd_kernels.ops.weighted_weight_grad import grouped_weight_grads, weighted_weight_grad
 from tests.backends.gpu.compare import layouts, matches_reference
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -124,6 +126,40 @@ def test_weighted_weight_grad_by_rows_by_samples_and_split(gpu, dtype, shape):
 def test_weighted_weight_grad_through_cublas(gpu, widths):
     a, g = (torch.randn(7, 3, width, dtype=torch.bfloat16).transpose(0, 1) for width in widths)
     matches_reference(gpu, weighted_weight_grad, a, g, torch.rand(3))
+
+
+@pytest.mark.parametrize(
+    ("layers", "positions", "width", "launches"),
+    [(35, 1, 8, 2), (3, 3, 72, 2), (3, 40, 8, 1), (2, 3, 71, 8)],
+    ids=["rows", "gram", "product", "padded"],
+)
+def test_like_layers_share_their_launches(gpu, layers, positions, width, launches):
+    from ndsgd_kernels.backends.triton import launch
+
+    a, g = torch.randn(2, layers, 2, positions, width)
+    a[-1, 1] *= 1e25  # so that the product redoes one sample of the last layer
+    g[-1, 1] *= 1e-25
+    with mock.patch.object(launch, "start", wraps=launch.start) as start:
+        matches_reference(gpu, grouped_squared_norms, list(a), list(g), tolerance=1e-5)
+    assert start.call_count == launches
+
+
+def test_like_layers_over_split_positions(gpu, monkeypatch):
+    from ndsgd_kernels.backends.triton import products
+
+    monkeypatch.setattr(products, "NOMINAL_BATCH", 1)
+    monkeypatch.setattr(products, "LEAST_SPAN", 64)
+    a, g = torch.randn(2, 2, 3, 130, 4)
+    matches_reference(gpu, grouped_squared_norms, list(a), list(g), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("widths", [(512, 520), (520, 512)])
+def test_like_layers_share_their_scaled_copies(gpu, monkeypatch, widths):
+    from ndsgd_kernels.backends.triton import weighted_weight_grad
+
+    monkeypatch.setattr(weighted_weight_grad, "COPY_BYTES", 2 * (2 * 3 * 512 * 2))  # two layers
+    a, g = (list(torch.randn(5, 2, 3, width, dtype=torch.bfloat16)) for width in widths)
+    matches_reference(gpu, grouped_weight_grads, a, g, torch.rand(2))
 
 
 def test_small_weights_survive_in_float16(gpu):
