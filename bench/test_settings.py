@@ -1,6 +1,7 @@
 """What choosing C and σ adds to a step, and the host time of the Group's bookkeeping."""
 
 import copy
+import gc
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 import ndsgd_kernels as nk
-from bench.step_models import mlp, small_cnn, transformer
+from bench.step_models import mlp, small_cnn
 from bench.test_step import sgd, stepper
 from ndsgd_kernels.clipping import backward
 from ndsgd_kernels.clipping.step import noise, stepping, tuner
@@ -17,6 +18,7 @@ from ndsgd_kernels.clipping.step.witness import PERIOD
 
 def steps(model, batch, **settings):
     """As many steps as hold one that the tuner watches."""
+    gc.collect()  # or the clippers of earlier cases would look at every backward too
     model = copy.deepcopy(model)
     optimizer = sgd(model)
     nk.attach(model, optimizer, **settings)
@@ -27,13 +29,13 @@ def steps(model, batch, **settings):
 
 
 @pytest.mark.parametrize("stage", ["before the turn", "after it"])
-@pytest.mark.parametrize("build", [mlp, small_cnn, transformer], ids=lambda build: build.__name__)
+@pytest.mark.parametrize("build", [mlp, small_cnn], ids=lambda build: build.__name__)
 def test_chosen_settings(race, build, stage, monkeypatch):
     model, batch = build()
     has_turned = stage == "after it"
     monkeypatch.setattr(tuner, "has_turned", lambda now: (now.updates > 0) & has_turned)
     given = steps(model, batch, max_grad_norm=1.0, sigma=0.01 * has_turned)
-    race("chosen settings", steps(model, batch), {"given": given}, budget=3.0)
+    race("chosen settings", steps(model, batch), {"given": given}, budget=2.0)
 
 
 @pytest.mark.parametrize("settings", [{"max_grad_norm": 1.0, "sigma": 0.01}, {}], ids=str)

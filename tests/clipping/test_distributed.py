@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import weakref
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ndsgd_kernels as nk
 from ndsgd_kernels.clipping.step import scalars, tuner
+from ndsgd_kernels.common import ranks
 from tests.clipping import zoo
 
 RANKS = 2
@@ -132,6 +134,10 @@ def run_rank(rank, folder):
     results = {case: train_as_rank(rank, *arguments) for case, arguments in CASES.items()}
     torch.save(results, folder / f"{rank}.pt")
     assert most_layers_gathered() <= 2  # the layer at work, and the one fetched ahead
+    # Gloo aborts at exit if its worker is the one to free a Python tensor, so we must hold it.
+    total = weakref.ref(ranks.total(torch.ones(())))
+    ranks.total(torch.ones(()))
+    assert total() == RANKS
     dist.destroy_process_group()
 
 

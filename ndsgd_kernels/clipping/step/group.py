@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
+from itertools import repeat
+from operator import call, is_, ne
 from typing import Any
 
 import torch
@@ -33,7 +35,9 @@ class Group:
         self.ranks: Ranks | None = None
         self.statistics: Tensor | None = None  # for the tuner, summed over the backwards
         self.watched: tuple[Tensor, Tensor] | None = None  # a parameter and its earlier value
-        self._left: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each gradient's version
+        # The gradients as we left them, and their versions:
+        self._left: list[weakref.ref[Tensor]] = []
+        self._versions: list[int] = []
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -64,10 +68,9 @@ class Group:
 
     def remember(self, touched: Iterable[str] = ()) -> None:
         """Note the gradients as we leave them."""
-        self.touched |= dict.fromkeys(touched)
+        self.touched.update(zip(touched, repeat(None)))
         grads = self._registry.grads(self.touched)
-        marks = zip(map(weakref.ref, grads), versions(grads), strict=True)
-        self._left = dict(zip(map(id, grads), marks, strict=True))
+        self._left, self._versions = list(map(weakref.ref, grads)), versions(grads)
 
     def has_ended(self, may_accumulate: bool) -> bool:
         """Whether the gradients were zeroed since we left them.
@@ -108,6 +111,8 @@ class Group:
             self.norms = []
 
     def is_unedited(self, grads: list[Tensor]) -> bool:
+        if versions(grads) == self._versions and all(map(is_, map(call, self._left), grads)):
+            return bool(grads)
         return bool(grads) and not any(self._edits(grads))
 
     def is_in(self, grads: list[Tensor]) -> Tensor | bool:
@@ -116,7 +121,7 @@ class Group:
             return False
         edits = self._edits(grads)
         if self._left and not self.backwards and all(edits):
-            is_replaced = not any(self._is_ours(grad) for grad in grads)
+            is_replaced = self._versions_left().keys().isdisjoint(map(id, grads))
             if is_replaced or not scalars.is_on_host(grads[0]):
                 return False
         return self._has_values(grads, any(edits))
@@ -128,13 +133,11 @@ class Group:
         # Samples whose gradients happen to be zero still count.
         return found | (any_nonzero(self.norms) ^ True)
 
-    def _is_ours(self, grad: Tensor) -> bool:
-        return id(grad) in self._left and self._left[id(grad)][0]() is grad
+    def _versions_left(self) -> dict[int, int]:
+        """By the id of each gradient that still exists."""
+        pairs = zip(map(call, self._left), self._versions, strict=True)
+        return {id(grad): version for grad, version in pairs if grad is not None}
 
     def _edits(self, grads: list[Tensor]) -> list[bool]:
         """Whether each gradient was replaced or written to since we left it."""
-        marks = map(self._left.get, map(id, grads))
-        return [
-            mark is None or mark[1] != version or mark[0]() is not grad
-            for grad, version, mark in zip(grads, versions(grads), marks, strict=True)
-        ]
+        return list(map(ne, map(self._versions_left().get, map(id, grads)), versions(grads)))

@@ -85,7 +85,7 @@ class ParameterRegistry:
     def grads(self, names: Iterable[str]) -> list[Tensor]:
         """The tensors in which this process holds the gradients of these parameters."""
         parameters = [each for each in map(self.parameters.get, names) if each is not None]
-        grads = [grad for grad in map(attrgetter("grad"), parameters) if grad is not None]
+        grads = [grad for each in parameters if (grad := each.grad) is not None]
         if not self.shards:
             return grads
         unreduced = self.shards.unreduced_grads()

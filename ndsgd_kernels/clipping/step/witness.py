@@ -12,7 +12,8 @@ ROWS, NEIGHBOURS = 128, 20  # of each LID estimate, as in D2L
 # One step in this many is watched. So the inputs of as many steps in a row are remembered: even
 # without shuffling, one of those batches is then seen in each epoch.
 PERIOD = 4
-_TOKENS, _ELEMENTS = 24, 1024  # how much of a row its fingerprint covers
+_TOKENS, _ELEMENTS = 24, 2048  # how much of a row its fingerprint covers
+_FEATURES = 256  # a sample of this many features has about the LID of all
 
 
 class Witness:
@@ -21,7 +22,7 @@ class Witness:
         self._new_rows = 0
         self._latest: Tensor | None = None  # [B]: the fingerprints of the last batch
         # Those of the first steps, or 0. Later steps write to a spare row, which needs no branch.
-        self._remembered = torch.zeros(PERIOD + 1, ROWS, dtype=torch.int64, device="cpu")
+        self._remembered = torch.zeros(PERIOD + 1, ROWS, dtype=torch.int32, device="cpu")
 
     @property
     def has_features(self) -> bool:
@@ -41,7 +42,8 @@ class Witness:
         self._latest = None if inputs is None else _fingerprints(inputs[:ROWS])
         if features is None:
             return
-        rows = features[:: max(1, len(features) // ROWS)][:ROWS]
+        rows = features[:: len(features) // ROWS or 1, :: features.shape[1] // _FEATURES or 1]
+        rows = rows[:ROWS]
         if self._features is None or self._features.shape[1] != rows.shape[1]:
             self._features = rows.new_zeros((ROWS, rows.shape[1]), dtype=torch.float32)
         # Small batches fill the estimate in turns.
@@ -73,13 +75,15 @@ class Witness:
 
 
 def _fingerprints(inputs: Tensor) -> Tensor:
-    """int64 [B]. Integer sums are exact, so a row's does not depend on its batch."""
+    """int32 [B]. Integer sums are exact, so a row's does not depend on its batch."""
     rows = inputs.reshape(len(inputs), -1)
     if rows.is_floating_point():
-        words = rows[:, :: (rows.shape[1] // _ELEMENTS) | 1].float().view(torch.int32)
+        # A float's low bits are often zero, and a product would keep them so.
+        words = rows[:, :: (rows.shape[1] // _ELEMENTS) | 1].float().view(torch.int32) >> 13
     else:
-        words = rows[:, :_TOKENS]  # padding changes the rest
-    prints = (words * torch.arange(1, words.shape[1] + 1, device=words.device) ** 3).sum(1)
+        words = rows[:, :_TOKENS].int()  # padding changes the rest
+    odd = torch.arange(1, 2 * words.shape[1], 2, dtype=torch.int32, device=words.device)
+    prints = (words * (odd * odd * odd)).sum(1, dtype=torch.int32)
     # Rows that a batch holds twice, such as positions, do not tell its samples apart.
     return prints * ((prints == prints[:, None]).sum(1) == 1)
 
