@@ -4,7 +4,7 @@
 
 quality  F1 of the flagged rows and the error of the noise rate, on real and simulated wrong labels
 speed    CIFAR-10's 50,000 × 384 features, against Datalab
-scale    time and peak memory for `--rows` synthetic rows in `--classes` classes
+scale    processor time and peak memory for synthetic `--rows` × `--columns` in `--classes`
 """
 
 import argparse
@@ -111,14 +111,14 @@ def scale(options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     clean = torch.arange(options.rows) % options.classes
     latent = torch.randn(options.classes, 32)[clean] + 0.8 * torch.randn(options.rows, 32)
-    x = torch.randn(options.rows, 384).addmm_(latent, torch.randn(32, 384))
+    x = torch.randn(options.rows, options.columns).addmm_(latent, torch.randn(32, options.columns))
     moved = (clean + torch.randint(1, options.classes, clean.shape)) % options.classes
     labels = moved.where(torch.rand(options.rows) < 0.2, clean)
-    before, start = peak_megabytes(), time.perf_counter()
+    before, start = peak_megabytes(), time.process_time()
     marks = []
-    report = nk.audit(x, labels, progress=lambda _: marks.append(time.perf_counter()))
+    report = nk.audit(x, labels, progress=lambda _: marks.append(time.process_time()))
     print(
-        f"{time.perf_counter() - start:.1f} s, of which the search {marks[-1] - start:.1f} s; "
+        f"{time.process_time() - start:.1f} CPU-s, of which the search {marks[-1] - start:.1f} s; "
         f"{peak_megabytes() - before:.0f} MB beside {x.nbytes / 1e6:.0f} MB of features; {report}"
     )
 
@@ -134,6 +134,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--rows", type=int, default=500_000)
+    parser.add_argument("--columns", type=int, default=384)
     parser.add_argument("--classes", type=int, default=10)
     options = parser.parse_args()
     if options.data is None and options.part != "scale":

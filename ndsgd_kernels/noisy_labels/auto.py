@@ -182,17 +182,16 @@ class Auto(Stateful):
         if found.reason is None:
             self.noise_rate, self.noise_matrix = found.rate, found.matrix()
         # Rough targets beat labels that are being memorised, but not those still being learnt.
-        if not found.judgement.has_skill or (is_learning and found.judgement.reason):
-            self._keep_labels(
-                f"{found.reason}{', and it is still learning' * is_learning}", depth=3
-            )
-        elif found.rate > CLEAN_RATE:
+        is_usable = found.judgement.has_skill and not (is_learning and found.judgement.reason)
+        if is_usable and found.rate > CLEAN_RATE:
             self.targets = found.targets().to(seen.device)
             if not seen.all():
                 judged, self.targets = self.targets, F.one_hot(self._given, found.classes).float()
                 self.targets[seen] = judged
             self.model.load_state_dict(self._best["weights"])
             self._average.restart()
+        elif found.reason:
+            self._keep_labels(found.reason + ", and it is still learning" * is_learning, depth=3)
 
     def _judge(self, loader: Iterable[Any]) -> tuple[Relabelling, Tensor]:
         """The better of two judgements, and the labels [I] that it covers.

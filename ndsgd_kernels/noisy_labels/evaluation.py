@@ -65,7 +65,7 @@ def predict_samples(
             logits = first_tensor(forward(model, batch))
             numbers = places.of(logits, _index_of(batch))
             if total is None or visits is None:
-                total = torch.zeros(places.count, logits.shape[-1], device=logits.device)
+                total = logits.new_zeros(places.count, logits.shape[-1], dtype=torch.float32)
                 visits = total.new_zeros(places.count)
             rows = (numbers >= 0).nonzero()[:, 0]
             total.index_add_(0, numbers[rows], logits.flatten(0, -2).index_select(0, rows).float())

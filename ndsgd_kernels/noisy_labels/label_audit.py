@@ -45,7 +45,7 @@ class LabelAudit(Stateful):
     def record(self, logits: Tensor, index: Tensor) -> None:
         """Note the logits [B, K] or [B, T, K] of the samples at `index` [B]."""
         places = self._places.of(logits, index)
-        rows = F.pad(logits.detach().flatten(0, -2).float(), (0, 1), value=1.0)
+        rows = F.pad(logits.detach().flatten(0, -2).to(self._evidence.dtype), (0, 1), value=1.0)
         rows = rows.where((rows.isfinite().all(1) & (places >= 0))[:, None], 0)
         self._evidence = self._evidence.to(logits.device)
         # `end_epoch` averages over the ranks, which keeps the earlier epochs and sums this one.

@@ -37,7 +37,7 @@ def view_samples(
     @functools.cache
     def projection(width: int, device: torch.device) -> Tensor:
         generator = torch.Generator().manual_seed(0)
-        return torch.randn(width, MOST_COLUMNS, generator=generator).to(device)
+        return torch.randn(width, MOST_COLUMNS, generator=generator).to(device, torch.float32)
 
     def logits_and_features(model: nn.Module, batch: Any) -> Tensor:
         nonlocal classes

@@ -58,7 +58,7 @@ class Relabelling(NamedTuple):
 
     def matrix(self) -> Tensor:
         """How often [K, K] each class gets each label."""
-        counts = 1e-3 * torch.eye(self.classes + 1, self.classes)
+        counts = 1e-3 * torch.eye(self.classes + 1, self.classes).float()
         pairs = (self.judgement.classes, self.labels)
         return F.normalize(counts.index_put_(pairs, self.judgement.posterior, True)[:-1], p=1)
 

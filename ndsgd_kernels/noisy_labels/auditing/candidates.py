@@ -24,7 +24,7 @@ class AllClasses:
     def __init__(self, count: int, neighbours: Tensor) -> None:
         self.count, self.neighbours = count, neighbours
         self.classes = torch.arange(count)[:, None].expand(-1, len(neighbours))
-        self.log_sizes = torch.zeros(()).expand_as(self.classes)
+        self.log_sizes = torch.zeros((), dtype=torch.float32).expand_as(self.classes)
         self.blind = torch.ones(count, 1, dtype=torch.bool)
 
     def pairs(self, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,7 +75,7 @@ class Shortlists(AllClasses):
         own = labels[:, None]
         listed = torch.cat([own.masked_fill((listed == own).any(1, keepdim=True), -1), listed], 1)
         self.classes = F.pad(listed.where(listed >= 0, count), (0, 1), value=count).T.contiguous()
-        self.log_sizes = torch.where(self.classes < count, 0, -torch.inf)
+        self.log_sizes = torch.where(self.classes < count, 0, -torch.inf).float()
         self.blind = torch.arange(len(self.classes))[:, None] > 0
         self.log_sizes[-1] = (count - (listed >= 0).sum(1)).log()
 
@@ -115,7 +115,7 @@ class Shortlists(AllClasses):
         return sums.view(*reversed(beliefs.shape)).permute(2, 1, 0).contiguous()
 
     def totals(self, beliefs: Tensor) -> Tensor:
-        totals = torch.zeros(len(beliefs), self.count + 1)
+        totals = beliefs.new_zeros(len(beliefs), self.count + 1)
         return totals.index_add_(1, self.classes.flatten(), beliefs.flatten(1))[:, :-1]
 
     def class_sums(self, beliefs: Tensor, points: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ class Shortlists(AllClasses):
             own @ points.index_select(0, rows).T
             for own, rows in zip(directions.unbind(1), members, strict=True)
         ]
-        products = torch.zeros(len(directions), self.classes.numel())
+        products = points.new_zeros(len(directions), self.classes.numel())
         products.index_copy_(1, self._members, torch.cat(found, 1))
         return products.view(-1, *self.classes.shape)
 

@@ -71,7 +71,7 @@ def judge_classes(
     own_fold = fold.expand(1, *is_given.shape)
 
     beliefs = (is_given & visible).float()
-    weights = torch.ones(4 + len(fixed))
+    weights = beliefs.new_ones(4 + len(fixed))
     for number in range(ROUNDS):
         evidence = _evidence(graph, candidates, beliefs)
         unbiased = torch.stack([kind.gather(0, own_fold)[0] for kind in evidence] + fixed)
@@ -113,7 +113,7 @@ def _candidates(graph: Graph, labels: Tensor, count: int, opinions: Sequence[Ten
     if count <= MOST_DENSE_CLASSES:
         return AllClasses(count, graph.neighbours)
     proposals = [logits.argmax(1, keepdim=True) for logits in opinions]
-    support = F.pad(sum(graph.weights, torch.zeros(())), (len(proposals), 0), value=10.0)
+    support = F.pad(torch.add(*graph.weights), (len(proposals), 0), value=10.0)
     proposals.append(labels[graph.neighbours])
     return Shortlists(count, graph.neighbours, labels, torch.cat(proposals, 1), support)
 

@@ -55,7 +55,7 @@ class Graph:
     ) -> None:
         k = min(k, len(points) // blocks - 1)
         self.points = points.cpu()
-        self.distances = torch.empty(len(points), k)
+        self.distances = self.points.new_empty(len(points), k)
         self.neighbours = torch.empty(len(points), k, dtype=torch.long)
         for first in range(blocks):
             distances, places = knn(points[first::blocks], k, progress=progress)

@@ -70,7 +70,8 @@ def _ridge_without_own(graph: Graph, values: Tensor, trust: Tensor) -> Tensor:
     def whitened(points: Tensor) -> Tensor:
         return torch.nn.functional.pad((points - mean) @ matrix, (0, 1), value=1.0)
 
-    gram, moments = torch.eye(matrix.shape[1] + 1) * matrix.shape[1], torch.zeros(())
+    width = matrix.shape[1]
+    gram, moments = width * torch.eye(width + 1).float(), values.new_zeros(width + 1)
     for points, value, weight in zip(
         *(t.split(CHUNK) for t in (graph.points, values, trust)), strict=True
     ):
