@@ -10,7 +10,7 @@ NATIVE := $(shell find csrc -type f)
 demo: $(VENV)/.train
 	$(BIN)/ndsgd demo
 
-test: $(VENV)/.train $(VENV)/.test $(VENV)/.lightning $(VENV)/.huggingface
+test: $(VENV)/.train $(VENV)/.test $(VENV)/.lightning $(VENV)/.huggingface $(VENV)/.trainers
 	$(PYTEST)
 
 lint: $(VENV)/.train $(VENV)/.lightning $(VENV)/.huggingface $(VENV)/.lint
@@ -19,7 +19,7 @@ lint: $(VENV)/.train $(VENV)/.lightning $(VENV)/.huggingface $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-bench: $(VENV)/.train $(VENV)/.bench
+bench: $(VENV)/.train $(VENV)/.bench $(VENV)/.trainers
 	$(BIN)/python -m pytest bench
 
 # Builds the C++ with AddressSanitizer and UBSan apart from the normal build, and runs the ops' tests
@@ -48,7 +48,7 @@ install-check:
 
 # These two use $(PYTHON) as it is, so they need no network.
 gpu-check:
-	$(PYTHON) -m bench.gpu.check
+	$(PYTHON) -m tests.backends.gpu.check
 
 gpu-sweep:
 	$(PYTHON) -m bench.gpu.sweep $(TILES)
@@ -61,7 +61,7 @@ $(VENV)/.train: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[train]"
 	touch $@
 
-$(addprefix $(VENV)/.,test lint bench lightning huggingface): $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/.,test lint bench lightning huggingface trainers): $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@

@@ -24,10 +24,10 @@ def race(benchmark, request):
     """Time `ours` and each peer, interleaved; return the median seconds of each by name.
 
     Rounds fill about `budget` seconds. A peer that is `hopeless` times slower than the best peer
-    is timed once. `note` maps the medians to a remark for the row.
+    is timed once. `note` maps the medians, or another `average`, to a remark for the row.
     """
 
-    def run(table, ours, peers, budget=2.0, hopeless=4.0, note=None):
+    def run(table, ours, peers, budget=2.0, hopeless=4.0, note=None, average=statistics.median):
         for contender in (ours, *peers.values()):
             contender()
         times = {name: [seconds(peer)] for name, peer in peers.items()}
@@ -44,7 +44,7 @@ def race(benchmark, request):
         benchmark.pedantic(
             lambda: times["ours"].append(seconds(ours)), setup=time_peers, rounds=rounds
         )
-        medians = {name: statistics.median(t) for name, t in times.items()}
+        medians = {name: average(t) for name, t in times.items()}
         case = request.node.callspec.id if hasattr(request.node, "callspec") else request.node.name
         benchmark.extra_info.update(table=table, case=case, seconds=medians)
         ROWS[table].append((case, medians, note(medians) if note else ""))

@@ -1,4 +1,4 @@
-"""The models whose training step is benchmarked, each with a batch."""
+"""The models whose training step is benchmarked, each with a function that gives its loss."""
 
 import torch
 from torch import nn
@@ -18,9 +18,19 @@ def loss_of(logits, y):
     return F.cross_entropy(logits.flatten(0, -2), y.flatten())
 
 
+def classifying(model, batch):
+    """The model, and a function from it to its loss on the batch."""
+
+    def loss(net, criterion=loss_of):
+        return criterion(net(batch[0]), batch[1])
+
+    loss.samples = batch[0]
+    return model, loss
+
+
 def mlp():
     layers = nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
-    return nn.Sequential(*layers), images(128, 784)
+    return classifying(nn.Sequential(*layers), images(128, 784))
 
 
 def small_cnn():
@@ -29,7 +39,7 @@ def small_cnn():
         *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)),
     )
-    return model, images(128, 1, 28, 28)
+    return classifying(model, images(128, 1, 28, 28))
 
 
 def groupnorm_cnn():
@@ -40,7 +50,7 @@ def groupnorm_cnn():
             before = width
         layers.append(nn.MaxPool2d(2))
     head = nn.Flatten(), nn.Linear(196 * 16, 256), nn.ReLU(), nn.Linear(256, 10)
-    return nn.Sequential(*layers, *head), images(64, 3, 32, 32)
+    return classifying(nn.Sequential(*layers, *head), images(64, 3, 32, 32))
 
 
 def depthwise():
@@ -51,7 +61,7 @@ def depthwise():
         layers += [nn.Conv2d(before, width, 1, bias=False), nn.GroupNorm(8, width), nn.ReLU6()]
         before = width
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, 10)
-    return nn.Sequential(*layers, *head), images(64, 3, 64, 64)
+    return classifying(nn.Sequential(*layers, *head), images(64, 3, 64, 64))
 
 
 class Block(nn.Module):
@@ -87,11 +97,11 @@ class Transformer(nn.Module):
 
 
 def transformer():
-    return Transformer(20_000, 20_000, depth=4), tokens(32, 128, 20_000)
+    return classifying(Transformer(20_000, 20_000, depth=4), tokens(32, 128, 20_000))
 
 
 def checkpointed():
-    return Transformer(256, 256, depth=8, checkpointed=True), tokens(16, 128, 256)
+    return classifying(Transformer(256, 256, depth=8, checkpointed=True), tokens(16, 128, 256))
 
 
 class Logits(nn.Module):
@@ -113,14 +123,14 @@ def vit():
         intermediate_size=768,
         num_labels=10,
     )
-    return Logits(hf.ViTForImageClassification(config)), images(16, 3, 224, 224)
+    return classifying(Logits(hf.ViTForImageClassification(config)), images(16, 3, 224, 224))
 
 
 def gpt2():
     import transformers as hf
 
     config = hf.GPT2Config(n_layer=4, use_cache=False)
-    return Logits(hf.GPT2LMHeadModel(config)), tokens(8, 64, config.vocab_size)
+    return classifying(Logits(hf.GPT2LMHeadModel(config)), tokens(8, 64, config.vocab_size))
 
 
 def lora():
@@ -130,13 +140,13 @@ def lora():
     model = hf.DistilBertForSequenceClassification(hf.DistilBertConfig(num_labels=10))
     config = peft.LoraConfig(r=8, target_modules=["q_lin", "v_lin"], task_type="SEQ_CLS")
     batch = tokens(16, 64, 30_000)[0], torch.randint(10, (16,))
-    return Logits(peft.get_peft_model(model, config)), batch
+    return classifying(Logits(peft.get_peft_model(model, config)), batch)
 
 
 def resnet18():
     import torchvision
 
-    return torchvision.models.resnet18(num_classes=10), images(32, 3, 112, 112)
+    return classifying(torchvision.models.resnet18(num_classes=10), images(32, 3, 112, 112))
 
 
 ONE_PASS = [mlp, small_cnn, groupnorm_cnn, transformer, vit, depthwise, gpt2, lora]

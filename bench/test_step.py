@@ -3,9 +3,9 @@
 Set NDSGD_PEERS=0 to leave Opacus out while profiling.
 """
 
-import copy
 import itertools
 import os
+import statistics
 import warnings
 
 import pytest
@@ -13,18 +13,19 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import ndsgd_kernels as nk
-from bench.step_models import ONE_PASS, TWO_PASS, loss_of, mlp, small_cnn
+from bench.library_models import LIBRARY_MODELS
+from bench.step_models import ONE_PASS, TWO_PASS, loss_of
+from bench.structured_models import STRUCTURED, node_classification
 
 BOUND, NOISE_MULTIPLIER = 1.0, 0.1
+BUDGET = float(os.environ.get("NDSGD_SECONDS", 6))  # for each model
 ENGINE = torch.autograd.graph._engine_run_backward
 
 
-def stepper(model, optimizer, batch, criterion=loss_of):
-    x, y = batch
-
+def stepper(model, optimizer, loss, *criterion):
     def step():
         optimizer.zero_grad()
-        criterion(model(x), y).backward()
+        loss(model, *criterion).backward()
         optimizer.step()
 
     return step
@@ -45,29 +46,26 @@ def without_clipper(step):
     return run
 
 
-def plain_step(model, batch):
-    model = copy.deepcopy(model)
-    return without_clipper(stepper(model, sgd(model), batch))
+def plain_step(model, loss):
+    return without_clipper(stepper(model, sgd(model), loss))
 
 
-def clipped_step(model, batch):
-    model = copy.deepcopy(model)
+def clipped_step(model, loss):
     optimizer = sgd(model)
     nk.attach(model, optimizer, BOUND, noise_multiplier=NOISE_MULTIPLIER)
-    return stepper(model, optimizer, batch)
+    return stepper(model, optimizer, loss)
 
 
-def opacus_step(model, batch, mode):
+def opacus_step(model, loss, mode):
     """Opacus's step, or None if it refuses the model."""
     from opacus import PrivacyEngine
 
-    model = copy.deepcopy(model)
     try:
         wrapped, optimizer, *rest = PrivacyEngine().make_private(
             module=model,
             optimizer=sgd(model),
             criterion=torch.nn.CrossEntropyLoss(),
-            data_loader=torch.utils.data.DataLoader(batch[0], batch_size=len(batch[0])),
+            data_loader=torch.utils.data.DataLoader(loss.samples, batch_size=len(loss.samples)),
             noise_multiplier=NOISE_MULTIPLIER,
             max_grad_norm=BOUND,
             poisson_sampling=False,
@@ -79,7 +77,7 @@ def opacus_step(model, batch, mode):
                 return rest[0](logits, y)
             return rest[0](logits.flatten(0, 1), y.flatten(), shape=logits.shape)
 
-        step = stepper(wrapped, optimizer, batch, ghost_loss if mode == "ghost" else loss_of)
+        step = stepper(wrapped, optimizer, loss, ghost_loss if mode == "ghost" else loss_of)
         step()
     except Exception as error:
         print(f"Opacus {mode}: {type(error).__name__}: {str(error)[:200]}")
@@ -96,32 +94,36 @@ def peak_bytes(step, model):
     return max(itertools.accumulate(changes)) + sum(p.nbytes for p in model.parameters())
 
 
-@pytest.mark.parametrize("build", ONE_PASS + TWO_PASS, ids=lambda build: build.__name__)
-def test_step(race, build):
+def built(build):
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    model, batch = build()
-    model.train()
-    ours, peers = clipped_step(model, batch), {"plain": plain_step(model, batch)}
+    model, loss = build()
+    return model.train(), loss
+
+
+TABLES = {
+    "clipped step": ONE_PASS,
+    "clipped step with a second pass": TWO_PASS,
+    "clipped step of other structures": STRUCTURED,
+    "clipped step where samples mix": [node_classification],
+    "clipped step of library models": LIBRARY_MODELS,
+}
+
+
+@pytest.mark.parametrize(
+    ("table", "build"),
+    [pytest.param(t, build, id=build.__name__) for t, builds in TABLES.items() for build in builds],
+)
+def test_step(race, table, build):
+    (model, loss), plain = built(build), built(build)
+    ours, peers = clipped_step(model, loss), {"plain": plain_step(*plain)}
     memory = peak_bytes(ours, model) / peak_bytes(peers["plain"], model)
-    if os.environ.get("NDSGD_PEERS") != "0":
-        modes = {f"opacus-{mode}": opacus_step(model, batch, mode) for mode in ("hooks", "ghost")}
+    if os.environ.get("NDSGD_PEERS") != "0" and build in ONE_PASS:
+        modes = {f"opacus-{mode}": opacus_step(*built(build), mode) for mode in ("hooks", "ghost")}
         peers |= {name: step for name, step in modes.items() if step}
 
     def note(seconds):
         return f"| over plain: time {seconds['ours'] / seconds['plain']:.2f}x, memory {memory:.2f}x"
 
-    table = "clipped step" if build in ONE_PASS else "clipped step with a second pass"
-    race(table, ours, peers, budget=6.0, note=note)
-
-
-@pytest.mark.parametrize("build", [mlp, small_cnn], ids=lambda build: build.__name__)
-def test_compiled_step(race, build):
-    model, batch = build()
-    ours, compiled = copy.deepcopy(model), torch.compile(copy.deepcopy(model))
-    nk.attach(ours, optimizer := sgd(ours), BOUND, noise_multiplier=NOISE_MULTIPLIER)
-    peers = {
-        "plain": plain_step(model, batch),
-        "plain-compiled": without_clipper(stepper(compiled, sgd(compiled), batch)),
-    }
-    race("clipped step of a compiled model", stepper(torch.compile(ours), optimizer, batch), peers)
+    # Means, since a median hides the garbage collector's pauses.
+    race(table, ours, peers, BUDGET, note=note, average=statistics.fmean)

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from ndsgd_kernels.clipping._torch import engine
 from ndsgd_kernels.clipping._torch.eager import unfused
@@ -63,6 +64,9 @@ class BatchGradients:
         self.has_data = analysis.has_data  # False for a penalty on its own
         self.size = analysis.plan.batch if analysis.plan else 0
         if analysis.plan is None:
+            # The other ranks' pass for the norms exchanges statistics, with this rank too.
+            if ends := [GradientEdge(op.node, 0) for op in analysis.collectives]:
+                engine.accumulate([request.loss], [request.grad], ends, retain_graph=True)
             self._finish()
         elif not has_scaler and (name := analysis.plan.cast_to_float16):
             raise ClippingError(

@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ndsgd_kernels.clipping._torch import eager, engine
+from ndsgd_kernels.clipping._torch import eager, engine, recurrent
 from ndsgd_kernels.clipping._torch.stand_ins import Function, StandIn
 from ndsgd_kernels.clipping.analysis.graph import Snapshot
 from ndsgd_kernels.clipping.errors import ClippingError
@@ -65,6 +65,7 @@ def install(handler: Handler) -> None:
             (Tensor, "register_hook", _register_hook),
             (Tensor, "detach", tape.detach),
             *eager.stand_ins(),
+            *recurrent.stand_ins(),
         ]:
             _installed.callback(StandIn(owner, name, handle).remove)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import find_batch_size
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -27,6 +26,7 @@ from ndsgd_kernels.integrations.lifecycle import (
     latest_lids,
     unsupported,
 )
+from ndsgd_kernels.integrations.trainer_samples import count_samples, declarations
 from ndsgd_kernels.noisy_labels.d2l import D2L, IGNORE_INDEX
 from ndsgd_kernels.noisy_labels.evaluation import evaluating
 
@@ -77,7 +77,9 @@ class _Callback(Holder[Tool], TrainerCallback):
 class NDSGDCallback(_Callback[Clipper]):
     """Trains with NDSGD. The arguments after `trainer` are those of `attach`.
 
-    It turns off the Trainer's default clipping of the mean gradient.
+    It turns off the Trainer's default clipping of the mean gradient. A sample is an example of the
+    data set: a packed document in TRL's `SFTTrainer`, a pair in its `DPOTrainer` and
+    `RewardTrainer`, and a row of all columns in sentence-transformers' trainer.
     """
 
     _file = "ndsgd.pt"
@@ -111,6 +113,7 @@ class NDSGDCallback(_Callback[Clipper]):
         self._divides_by_count = None
         self._while_training.wrap("get_batch_samples", self._get_batch_samples)
         self._while_training.wrap("training_step", self._training_step)
+        self._while_training.wrap("compute_loss", self._compute_loss)
         return clipper
 
     def _end(self) -> None:
@@ -127,7 +130,8 @@ class NDSGDCallback(_Callback[Clipper]):
             self._divides_by_count = _divides_by_count(trainer, batches[0], count)
         if not self._divides_by_count:
             return batches, None  # or the Trainer would multiply a mean by the number of ranks
-        size = torch.tensor(float(sum(map(find_batch_size, batches))), device=trainer.args.device)
+        samples = sum(count_samples(trainer, batch) for batch in batches)
+        size = torch.tensor(float(samples), device=trainer.args.device)
         if trainer.args.average_tokens_across_devices:
             size = trainer.accelerator.reduce(size, "mean")
         self._group_size = size.item()
@@ -140,9 +144,18 @@ class NDSGDCallback(_Callback[Clipper]):
         if _divides_by_steps(trainer, count):
             scale /= trainer.current_gradient_accumulation_steps
         if self._group_size and self._options.get("loss_reduction") != "sum":
-            scale *= find_batch_size(inputs) / self._group_size
+            scale *= count_samples(trainer, inputs) / self._group_size
         self.clipper.loss_scale, self.clipper.scaler = scale, trainer.accelerator.scaler
         return inner(model, inputs, count)
+
+    def _compute_loss(
+        self, inner: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Here the inputs are on the device, and so the very tensors that the model gets."""
+        if torch.is_grad_enabled():
+            for tensor, owners in declarations(self.trainer, inputs):
+                self.clipper.declare_batch(tensor, owners)
+        return inner(model, inputs, *args, **kwargs)
 
 
 def _divides_by_steps(trainer: Trainer, count: Tensor | None) -> bool:
@@ -171,6 +184,8 @@ def _divides_by_count(trainer: Trainer, batch: Mapping[str, Any], count: Tensor)
             inputs = dict(trainer._prepare_inputs(batch))
             loss = trainer.compute_loss(trainer.model_wrapped, inputs, num_items_in_batch=trial)
         losses.append(loss.item())
+    # TRL has noted these trials for its next evaluation's log.
+    getattr(trainer, "_metrics", {}).get("eval", {}).clear()
     # Without a label, a sum is 0 and a mean is NaN.
     return losses[0] == 0 or (math.isfinite(losses[0]) and not math.isclose(*losses, rel_tol=1e-3))
 

@@ -47,6 +47,23 @@ def test_report_names_the_rules():
     assert report["table.weight"] == "embedding + matmul, tied"
 
 
+@pytest.mark.parametrize(
+    ("name", "parameter", "rule"),
+    [
+        ("weight norm", "layers.0.parametrizations.weight.original1", "convolution, weight norm"),
+        ("spectral norm", "layers.0.parametrizations.weight.original", "matmul, normalised"),
+        ("pruned", "w", "matmul, scaled"),
+        ("scaled rows", "w", "matmul, scaled"),
+        ("cosine head", "w", "matmul, normalised"),
+        ("normalised columns", "w", "matmul, normalised"),
+        ("standardised filters", "w", "convolution, standardised"),
+        ("positions", "t.weight", "broadcast, shared ids"),
+    ],
+)
+def test_derived_weights_need_no_per_sample_gradient(name, parameter, rule):
+    assert truth.check_classifier(*zoo.build(name, 5)).report()[parameter] == rule
+
+
 def test_reentrant_checkpoint():
     model = zoo.between(lambda m, x: m.wrap(m.inner, x), inner=zoo.square())
     x, y = zoo.sequences(5), torch.randint(3, (5,))

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional as F
 
 import ndsgd_kernels as nk
+from ndsgd_kernels.clipping import intercept
 
 
 def trainable(model):
@@ -15,12 +16,16 @@ def trainable(model):
 def sample_gradients(model, losses):
     """Each parameter's [B, ...] gradients of `losses(twin)`, on a float64 twin of the model."""
     twin = copy.deepcopy(model).double()
-    parameters = trainable(twin)
+    return gradients_of(twin, losses(twin))
+
+
+def gradients_of(model, losses):
+    parameters = trainable(model)
     rows = [
         torch.autograd.grad(
             loss, list(parameters.values()), retain_graph=True, materialize_grads=True
         )
-        for loss in losses(twin)
+        for loss in losses
     ]
     columns = zip(parameters, zip(*rows, strict=True), strict=True)
     return {name: torch.stack([grad.to_dense() for grad in column]) for name, column in columns}
@@ -63,6 +68,12 @@ def assert_gradients(model, expected, tolerance=1e-4):
 def attached(model, bound=1.0, sigma=0.0, **options):
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     return optimizer, nk.attach(model, optimizer, bound, sigma, **options)
+
+
+def detach_all():
+    for handler in intercept.handlers():
+        handler.recorder.remove()
+        intercept.uninstall(handler)
 
 
 def check_backward(model, grads, loss, tolerance=1e-4, **options):

@@ -9,14 +9,24 @@ from torch.utils.checkpoint import checkpoint
 CLASSES, LENGTH, WIDTH, WORDS = 3, 4, 6, 9
 
 
-class Custom(nn.Module):
-    """`function(self, x)` over named parts, pooled into a linear head."""
+class Bare(nn.Module):
+    """`function(self, *inputs)` over named parts. A shape stands for a parameter."""
 
     def __init__(self, function, **parts):
         super().__init__()
         self.function = function
         for name, part in parts.items():
             setattr(self, name, nn.Parameter(torch.randn(part)) if type(part) is tuple else part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+class Custom(Bare):
+    """The same, pooled into a linear head."""
+
+    def __init__(self, function, **parts):
+        super().__init__(function, **parts)
         self.head = nn.Linear(5, CLASSES)
 
     def forward(self, x):
@@ -104,6 +114,12 @@ def frames(m, x):
     return m.norm(m.conv(x.reshape(-1, 2, 7, 6))).reshape(len(x), -1)
 
 
+def standardised(m, x):
+    gain = (m.gain * 0.3).view(-1)
+    weight = F.batch_norm(m.w.reshape(1, 6, -1), None, None, gain, training=True, eps=0.1)
+    return F.conv2d(x, weight.reshape_as(m.w), groups=2)
+
+
 def with_statistics(norm):
     norm.running_mean.normal_()
     norm.running_var.uniform_(0.5, 2)
@@ -141,6 +157,17 @@ FAST = {
     "einsum per position": (sequences, lambda: between(lambda m, x: torch.einsum("btd,tde->bte", x, m.w), w=(LENGTH, WIDTH, WIDTH))),
     "reused": (sequences, lambda: between(lambda m, x: m.first(x.tanh()) @ m.last.weight)),
     "weight norm": (pictures, lambda: stack(parametrizations.weight_norm(nn.Conv2d(4, 3, 2)))),
+    "weight norm of a matrix": (sequences, lambda: stack(parametrizations.weight_norm(square()))),
+    "pruned": (vectors, lambda: between(lambda m, x: F.linear(x, m.w * (m.w > 0)), w=(WIDTH, WIDTH))),
+    "pruned, in sequence": (sequences, lambda: between(lambda m, x: x @ (m.w * (m.w > 0)), w=(WIDTH, WIDTH))),
+    "pruned filters": (pictures, lambda: Custom(lambda m, x: F.conv2d(x, m.w * (m.w > 0)), w=(3, 4, 2, 2))),
+    "scaled rows": (sequences, lambda: between(lambda m, x: F.linear(x, m.g.exp() * m.w) + F.linear(x, m.v / 3), w=(WIDTH, WIDTH), g=(WIDTH, 1), v=(WIDTH, WIDTH))),
+    "cosine head": (vectors, lambda: between(lambda m, x: F.linear(F.normalize(x), F.normalize(m.w)), w=(WIDTH, WIDTH))),
+    "normalised columns": (vectors, lambda: between(lambda m, x: x @ F.normalize(m.w, dim=0), w=(WIDTH, WIDTH))),
+    "standardised filters": (pictures, lambda: Custom(standardised, w=(6, 2, 5, 5), gain=(6, 1, 1, 1))),
+    "bilinear": (vectors, lambda: between(lambda m, x: m.b(x, x.cos()), b=nn.Bilinear(WIDTH, WIDTH, WIDTH))),
+    "like layers": (sequences, lambda: stack(*(nn.Sequential(square(), nn.LayerNorm(WIDTH), nn.Tanh(), nn.RMSNorm(WIDTH, 0.1)) for _ in range(3)))),
+    "bags of a sample": (words, lambda: Custom(lambda m, x: m.bag(x.view(-1, 2)).view(len(x), -1), bag=nn.EmbeddingBag(WORDS, WIDTH))),
     "spectral norm": (vectors, lambda: stack(parametrizations.spectral_norm(square()).eval())),
     "tied head": (words, tied_head),
     "table used twice": (words, lambda: Custom(lambda m, x: m.t(x) * m.t(x.flip(1)), t=nn.Embedding(WORDS, WIDTH))),
@@ -187,7 +214,6 @@ GENERAL = {
     "indexed twice": (words, lambda: Custom(lambda m, x: m.t[x, x % 2], t=(WORDS, 2, WIDTH))),
     "exponent": (vectors, lambda: between(lambda m, x: (2 + x.cos()) ** m.p, p=(WIDTH,))),
     "removes NaNs": (vectors, lambda: between(lambda m, x: Scrub.apply(x))),
-    "bilinear": (vectors, lambda: between(lambda m, x: m.b(x, x.cos()), b=nn.Bilinear(WIDTH, WIDTH, WIDTH))),
     "prototypes": (vectors, lambda: between(lambda m, x: torch.cdist(x, m.p), p=(WIDTH, WIDTH))),
     "largest in the bag": (words, lambda: stack(nn.EmbeddingBag(WORDS, WIDTH, mode="max"))),
     "written in place": (sequences, lambda: between(written_in_place, token=(WIDTH,), inner=square())),

@@ -1,18 +1,15 @@
 """Keeps each use of a parameter an autograd node of its own, inside an attached forward.
 
-Compiled regions, reentrant checkpoints and fused recurrent layers each hide theirs behind one node.
-Everywhere else the stand-ins below call torch's own functions.
+Compiled regions and reentrant checkpoints each hide theirs behind one node.
 """
 
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from ndsgd_kernels.clipping._torch.stand_ins import Function
@@ -48,21 +45,10 @@ def _checkpoint(plain: Function, function: Function, preserve_rng_state: bool, *
     return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
 
 
-def _recurrent(name: str, plain: Function, x: Tensor, *args: Any) -> Any:
-    if not (_active.get() and torch.is_grad_enabled()):
-        return plain(x, *args)
-    is_packed = isinstance(args[0], Tensor) and args[0].dtype == torch.int64
-    overload = getattr(getattr(torch.ops.aten, name), "data" if is_packed else "input")
-    if name == "lstm" and not x.requires_grad and any(w.requires_grad for w in args[1 + is_packed]):
-        x = x.detach().requires_grad_()  # or the decomposition takes it for inference, and fuses
-    output, *states = torch._decomp.decomposition_table[overload](x, *args)
-    # Torch 2.11 gives an LSTM's final states an extra axis.
-    return output, *(state.flatten(0, -3) for state in states)
-
-
 def stand_ins() -> list[tuple[object, str, Function]]:
-    recurrent = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-    return [
-        (CheckpointFunction, "apply", _checkpoint),
-        *((torch._VF, name, partial(_recurrent, name)) for name in recurrent),
-    ]
+    return [(CheckpointFunction, "apply", _checkpoint)]
+
+
+def is_active() -> bool:
+    """Whether this is an attached model's training forward, or its backward's recomputation."""
+    return _active.get() and torch.is_grad_enabled()

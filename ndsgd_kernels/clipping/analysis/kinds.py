@@ -66,7 +66,7 @@ BATCH_FIRST = _family("""
     UpsampleLinear1D UpsampleBilinear2D UpsampleBicubic2D UpsampleTrilinear3D
     UpsampleBilinear2DAa UpsampleBicubic2DAa
     NllLoss NllLoss2D NllLossForward NllLoss2DForward MultiMarginLoss Multinomial
-    ChunkedLogProbFunctionBackward
+    ChunkedLogProbFunctionBackward HiddenGatesBackward
 """)
 # The same, in every operand.
 ALL_BATCH_FIRST = _family("""
@@ -90,6 +90,7 @@ MATMULS = {
     "Baddbmm": ("batch1", "batch2"),
     "Mv": ("self", "vec"),
 }
+TIME_SCAN, UNPACK = "TimeScanBackward", "UnpackBackward"  # of clipping/recurrent/
 DISTANCE_MATRICES = _family("Cdist CdistForward EuclideanDist")
 REGION_POOLS = _family("RoiAlign RoiPool PsRoiAlign PsRoiPool")
 
@@ -116,6 +117,6 @@ SUMS = _family("Add Sub") | JOINS
 
 KNOWN = frozenset().union(
     *(RESHAPES, PERMUTES, ELEMENTWISE, ALONG_AXES, BATCH_FIRST, ALL_BATCH_FIRST, LAYERS),
-    *(ATTENTION, DISTANCE_MATRICES, ROUTING, (INPUT, READ_REGION, WRITE_REGION)),
+    *(ATTENTION, DISTANCE_MATRICES, ROUTING, (INPUT, READ_REGION, WRITE_REGION, TIME_SCAN, UNPACK)),
     _family("Embedding Repeat ConstantPadNd GroupedMm Trilinear"),
 )

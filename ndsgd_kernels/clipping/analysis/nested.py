@@ -41,4 +41,4 @@ def _is_in_order(op: Vertex, index: int, layout: Layout, batch: int) -> bool:
     if len(op.inputs) == batch and not layout.digits:  # the components, one by one
         return layout.owners is not None and int(layout.owners) == index
     owners = layout.owner_map(op.input_shape(index))
-    return owners.numel() == len(owners) and bool((owners.flatten().diff() >= 0).all())
+    return len(owners) > 1 and bool((owners.flatten().diff() >= 0).all())

@@ -19,7 +19,7 @@ from ndsgd_kernels.clipping.analysis.routing import ROUTES, route
 
 _KEEP_PAIRS = kinds.ELEMENTWISE | kinds.RESHAPES | kinds.PERMUTES | kinds.SOFTMAXES
 _KEEP_POSITIONS = kinds.SCANS | kinds.LAYER_NORMS | {"Sort", "NativeGroupNorm"}
-_ONE_MAIN_OUTPUT = kinds.KNOWN - kinds.PARTS
+_ONE_MAIN_OUTPUT = kinds.KNOWN - kinds.PARTS - {kinds.TIME_SCAN}
 _PAIRING = {*kinds.MATMULS, *kinds.DISTANCE_MATRICES}
 
 
@@ -165,7 +165,7 @@ class Ownership:
         """The operands disagree, or the op sums over samples: whose, if anyone's, is the result?"""
         result = op.shapes[output]
         layouts = [layout for layout in carried.values() if layout]
-        if not layouts:
+        if not layouts or (op.kind in kinds.JOINS and not layouts[0].digits):
             self._mix(op, followed, list(owned))
             keeps = op.kind in _KEEP_POSITIONS or not (is_familiar or op.is_taped or op.taped)
             first = next(iter(owned))
@@ -242,6 +242,8 @@ def _are_alike(op: Vertex, owned: dict[int, Layout]) -> bool:
 
 def _spreads(op: Vertex, owned: dict[int, Layout]) -> bool:
     """Whether one sample's tensor becomes a part of a larger one, which others may fill."""
+    if op.kind in kinds.JOINS:
+        return len(owned) < len(op.inputs)
     return op.kind in kinds.WRITES and 0 not in owned
 
 

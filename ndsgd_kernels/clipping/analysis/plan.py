@@ -52,6 +52,7 @@ class Analysis:
     graph: Graph
     has_data: bool  # False for a penalty on its own
     plan: "Plan | None"  # None if there is nothing to clip
+    collectives: tuple[Vertex, ...] = ()  # of an empty batch, which the other ranks wait in
 
 
 def analyse(
@@ -70,7 +71,8 @@ def analyse(
             raise refusals.outside_the_forward(name, is_declared=False)
         return Analysis(graph, False, None)
     if (trace := Reader(graph, dependence, samples, defers_checks).settle()) is None:
-        return Analysis(graph, True, None)
+        synced = (op for op in dependence.operands if op.kind == kinds.SYNC_BATCH_NORM)
+        return Analysis(graph, True, None, tuple(synced))
     check_penalties(graph, samples, trace)
     return Analysis(graph, True, Plan(trace, rules))
 
@@ -88,6 +90,12 @@ class Plan:
         self._subgraph_of: dict[Vertex, SharedSubgraph] = {}
         self._segments: dict[Any, Segments] = {}
 
+        for op in trace.shared:
+            if op.kind == kinds.SYNC_BATCH_NORM:
+                raise ClippingError(
+                    f"{trace.dependence.parameter_behind(op)} would take one backward for each "
+                    "sample through SyncBatchNorm, which the ranks cannot do in step. Use BatchNorm"
+                )
         for op in trace.layouts:
             inputs = [i for i, source, _ in trace.dependence.operands[op] if source in trace.shared]
             if inputs := trace.loss.scales.get(op, inputs):

@@ -126,7 +126,9 @@ def result_layout(op: Vertex, output: int, owned: dict[int, Layout], batch: int)
     """
     shape = op.shapes[output]
     maps = {index: layout.owner_map(op.input_shape(index)) for index, layout in owned.items()}
-    for layout in _likely_layouts(op, shape, owned, batch):
+    # A join or a write may add rows that are nobody's, which a guess would hand out.
+    adds_rows = op.kind == "Cat" or (op.kind in kinds.WRITES and 0 not in owned)
+    for layout in () if adds_rows else _likely_layouts(op, shape, owned, batch):
         found = gradient_owners(op, {output: layout}, list(owned), batch)
         pairs = [(each, maps[index].to(each.device)) for index, each in found.items()]
         if any((a != NOBODY).any() for a, _ in pairs) and all(
@@ -134,7 +136,7 @@ def result_layout(op: Vertex, output: int, owned: dict[int, Layout], batch: int)
         ):
             return layout
     op.evidence.is_complete = False
-    for axis, size in enumerate(shape):
+    for axis, size in sorted(enumerate(shape), key=lambda each: each[1] != batch):
         if 1 < size <= MOST_PROBED_ROWS:
             found = gradient_owners(op, {output: Layout.along(shape, axis)}, list(owned), size)
             if (owners := _owners_of_rows(found, maps, size)) is not None:

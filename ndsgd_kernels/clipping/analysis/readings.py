@@ -17,6 +17,7 @@ from ndsgd_kernels.clipping.analysis.graph import Edge, Graph, Vertex, is_leaf
 from ndsgd_kernels.clipping.analysis.layout import ONLY_SAMPLE, Layout
 from ndsgd_kernels.clipping.analysis.loss import BoundaryEdge, Unowned
 from ndsgd_kernels.clipping.analysis.ownership import Ownership
+from ndsgd_kernels.clipping.analysis.routing import step_sizes
 from ndsgd_kernels.clipping.analysis.samples import CallInputs, Samples, Source
 from ndsgd_kernels.clipping.analysis.trace import Trace
 from ndsgd_kernels.clipping.recording.inputs import memory_of
@@ -119,6 +120,12 @@ class Reader:
                 raise refusals.declarations_differ(length, batch)
         stated = self._along(list(samples.declared), axis, batch).seeds
         fed = Ownership(self._graph, stated, batch).fed
+        has_owners = any(each.owners is not None for each in samples.declared)
+        if batch and has_owners and fed.isdisjoint(self._dependence.operands):
+            aliased = self._with_aliases(Reading(batch, stated))
+            if aliased is None:
+                raise refusals.owners_unused(self._name)
+            return self._required(aliased)
         # A call that got nothing declared is about the same samples, as a second view is.
         needed: dict[Edge, Layout] = {}
         optional: dict[Edge, Layout] = {}
@@ -135,11 +142,8 @@ class Reader:
 
     def _same_samples(self, call: CallInputs, batch: int, must_fit: bool) -> dict[Edge, Layout]:
         first, axis = self._first(call), self._samples.axis
-        has_owners = any(each.owners is not None for each in self._samples.declared)
         if must_fit and first is not None and self._length(first) != batch:
-            reached = any(each.name != "the declared tensor" for each in self._samples.declared)
-            is_lost = has_owners and not reached and len(self._samples.calls) == 1
-            raise refusals.rows_differ(self._name, self._length(first) or 0, batch, is_lost)
+            raise refusals.rows_differ(self._name, self._length(first) or 0, batch)
         if call.listed == batch and not self._samples.declared:
             return self._elements(call).seeds
         fitting = [each for each in call.sources if self._length(each) == batch]
@@ -263,7 +267,7 @@ class Reader:
             if (length := self._length(other) or 0) == 1 or other.edge(self._graph)[0] not in used:
                 continue
             rival = self._trace(self._along([other], self._samples.axis, length))
-            if not (isinstance(rival, Trace) and rival.loss.boundary and _is_clean(rival)):
+            if not (isinstance(rival, Trace) and _has_every_sample(rival) and _is_clean(rival)):
                 continue
             if not is_single or all(map(_leads, rival.loss.boundary)):
                 raise refusals.other_input(self._name, first.name, other.name)
@@ -348,7 +352,8 @@ def _is_clean(trace: Trace) -> bool:
 
 def _steps_through(trace: Trace) -> bool:
     """Whether a recurrent layer takes the only sample for one time step of a larger batch."""
-    return False
+    scans = (op for op in trace.layouts if op.kind == kinds.TIME_SCAN and trace.batch == 1)
+    return any(len(sizes := op.read(step_sizes)) == 1 and sizes[0] > 1 for op in scans)
 
 
 def _leads(edge: BoundaryEdge) -> bool:

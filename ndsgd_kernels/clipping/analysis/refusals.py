@@ -34,12 +34,14 @@ def declarations_differ(length: int, batch: int) -> ClippingError:
     )
 
 
-def rows_differ(name: str, rows: int, batch: int, is_lost: bool) -> ClippingError:
-    if is_lost:
-        return ClippingError(
-            f"the tensor that was declared with owners is not one that {name} was used on. Declare "
-            "the very tensor that the model is called with, or declare it before it is copied"
-        )
+def owners_unused(name: str) -> ClippingError:
+    return ClippingError(
+        f"the tensor that was declared with owners is not one that {name} was used on. Declare the "
+        "very tensor that the model is called with, or declare it before it is copied"
+    )
+
+
+def rows_differ(name: str, rows: int, batch: int) -> ClippingError:
     return ClippingError(
         f"{name} is used on an input of {rows} rows, but {batch} samples were declared. Say whose "
         f"each row is with {_OWNERS}"

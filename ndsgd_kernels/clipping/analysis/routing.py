@@ -264,6 +264,27 @@ def _pack(op: Vertex, maps: Maps, output: int) -> Routed | None:
     return Routed(owners[torch.repeat_interleave(sizes), packed_sequences(sizes)])
 
 
+def step_sizes(node: Node) -> tuple[int, ...]:
+    return node.sizes
+
+
+def _sequences(op: Vertex, maps: Maps, output: int) -> Routed | None:
+    """Rows in a PackedSequence's order, each of which draws on the others of its sequence."""
+    sizes = op.read(step_sizes)
+    sequences = packed_sequences(torch.tensor(sizes))
+    if 0 not in maps:  # only the initial state is the samples', as in a decoder
+        return next((Routed(m.expand(sizes[0], -1)[sequences]) for m in maps.values()), None)
+    rows = _expanded(maps[0].cpu(), op.input_shape(0), [0])
+    if rows.numel() != len(rows):
+        return None
+    first = rows[: sizes[0]]
+    is_mixed = not torch.equal(first[sequences], rows)
+    if op.kind == kinds.UNPACK:
+        return None if is_mixed else Routed(first[None])
+    initial = (each.cpu() for index, each in maps.items() if index > 1)
+    return Routed(rows, is_mixed=is_mixed or any((each != first).any() for each in initial))
+
+
 def _left_diagonal(node: Node, name: str) -> Tensor:
     left = saved.peek(node, name)
     return left.to_dense().diagonal() != 0
@@ -342,6 +363,7 @@ ROUTES: dict[str, Callable[[Vertex, Maps, int], Routed | None]] = {
     **dict.fromkeys(("IndexPut", "IndexPutImpl"), _index_put),
     **dict.fromkeys(("EmbeddingBag", "EmbeddingBagForwardOnly"), _bags),
     **dict.fromkeys(("Mm", "Addmm"), _mix_rows),
+    **dict.fromkeys((kinds.TIME_SCAN, kinds.UNPACK), _sequences),
     "ConstantPadNd": _pad,
     "Index": _index,
     "MaskedScatter": _masked_scatter,

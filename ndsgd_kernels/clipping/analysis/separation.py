@@ -31,11 +31,17 @@ def check_for(
     if op.kind in kinds.ATTENTION and index in (1, 2):
         owners = rows.owner_map(op.shapes[0]), keys.owner_map(shape).mT
         return _checked(op, _mask_lets_through, op, *owners)
-    if op.kind not in ("Bmm", "Mm") or index != 1:
+    if op.kind not in ("Mm", "Bmm", "Baddbmm") or index != len(op.inputs) - 1:
         return None
     queries, right = rows.owner_map(op.shapes[0]), keys.owner_map(shape)
     if right.shape[-1] == 1:  # probabilities @ values
-        return _checked(op, functools.partial(_is_nonzero, "self", None), op, queries, right.mT)
+        return _checked(
+            op,
+            functools.partial(_is_nonzero, kinds.MATMULS[op.kind][0], None),
+            op,
+            queries,
+            right.mT,
+        )
     softmax = op  # queries @ keys
     while softmax.kind not in ("Softmax", "SafeSoftmax"):
         following = users[softmax]

@@ -46,6 +46,11 @@ class Rows:
         else:
             self._piece = piece
 
+    def transposed(self) -> "Rows":
+        """The same of a matrix's columns."""
+        assert isinstance(self._piece, Outer)
+        return Rows(self._piece, (self._piece.columns.size(2),), True, self.batch)
+
     def squared_norms(self, scales: Tensor) -> Tensor:
         """[B], with row r multiplied by scales[r]; or each element, if `scales` is [out, k]."""
         piece = self._piece
@@ -106,7 +111,8 @@ def find_shortcut(subgraph: SharedSubgraph, plan: Plan) -> Shortcut | None:
     op, shape, is_transposed = user.source(index)[0], user.input_shape(index), False
     if shortcut := _shared_lookup(op, plan):
         return shortcut
-    if user.kind not in ("Mm", "Addmm", "Linear", "Convolution") or len(shape) < 2:
+    is_bias = user.kind == "Addmm" and index == 0
+    if user.kind not in ("Mm", "Addmm", "Linear", "Convolution") or len(shape) < 2 or is_bias:
         return None
     while op.kind in kinds.RESHAPES or (op.kind == "T" and op.shapes[0] == shape):
         if op.kind == "T":
@@ -221,19 +227,23 @@ def _normalised(op: Vertex, shape: Shape, plan: Plan) -> Step:
         divisor, output = divisor.source(0)
     behind = plan.trace.dependence.behind(divisor) if divisor in plan.trace.shared else []
     leaves, part = list(filter(is_leaf, behind)), divisor.shapes[output]
-    if leaves != [op.source(0)[0]] or not _is_by_row(part, shape):
+    axis = int(len(shape) == 2 and part == (1, shape[1]) != (1, 1))  # 1 for an n for each column
+    if leaves != [op.source(0)[0]] or not (axis or _is_by_row(part, shape)):
         return None
-    if math.prod(part) > 1 and not all(map(_keeps_rows, behind)):
+    if math.prod(part) > 1 and not all(_keeps_axis(vertex, axis) for vertex in behind):
         return None
 
+    def as_rows(tensor: Tensor) -> Tensor:
+        return tensor.expand(shape).movedim(axis, 0).flatten(1)
+
     def run(rows: Rows) -> Result:
-        weight, sizes = _operand(op, "self").flatten(1), _operand(op, "other")
-        sizes = sizes.expand(shape)[(slice(None), *[slice(1)] * (len(shape) - 1))].reshape(-1, 1)
+        rows = rows.transposed() if axis else rows
+        weight, sizes = as_rows(_operand(op, "self")), as_rows(_operand(op, "other"))[:, :1]
         ones = torch.ones(part, dtype=nodes.output_dtype(divisor.node), device=weight.device)
         with nodes.without_hooks([leaves[0].leaf]), saved.revisiting([v.node for v in behind]):
             root = [GradientEdge(divisor.node, output)]
             (slope,) = torch.autograd.grad(root, [leaves[0].leaf], [ones], retain_graph=True)
-        slope = slope.flatten(1)
+        slope = as_rows(slope)
         factors = rows.dots(weight / sizes.square())
         along, lengths = rows.dots(slope / sizes), slope.square().sum(1).to(factors.dtype)
         if math.prod(part) == 1:
@@ -255,13 +265,13 @@ def _divided(op: Vertex, shape: Shape, plan: Plan) -> Step:
     return "scaled", leaf, run
 
 
-def _keeps_rows(op: Vertex) -> bool:
-    """Whether row r of the result comes from row r of each operand."""
+def _keeps_axis(op: Vertex, axis: int) -> bool:
+    """Whether index r of this axis of the result comes from index r of each operand's."""
     result = op.shapes[0]
     return all(
         shape is None
-        or (shape[:1] == result[:1] and axes.keeps_order(op, index, shape, result))
-        or (axes.axis_map(op, index, shape, result) or [None])[0] == 0
+        or (shape == result and axes.keeps_order(op, index, shape, result))
+        or (axes.axis_map(op, index, shape, result) or [])[axis : axis + 1] == [axis]
         for index, shape in enumerate(op.operand_shapes)
     )
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 
-def current_stream(device: torch.device) -> torch.Stream | None:
+def current_stream(device: torch.device) -> Any:
     return torch.accelerator.current_stream() if device.type in ("cuda", "xpu") else None
 
 

@@ -43,13 +43,15 @@ def find_inputs(arguments: Mapping[str, Any]) -> list[Found]:
     """The tensors among the arguments, in order."""
     found = [each for name, value in arguments.items() for each in search(value, name)]
     named = {each.name.rpartition(".")[2]: each.tensor for each in found}
-    if found and found[0].count is None:
-        first = found[0]
-        owners = _graph_owners(first.tensor, named)
-        if owners is None:
-            owners = _document_owners(first.tensor, named)
-        if owners is not None:
-            found[0] = Found(first.tensor, first.name, owners, int(owners.max()) + 1)
+    if any(each.count is not None for each in found):
+        return found
+    # Whatever has the rows, or tokens, of an input that states its samples belongs to them too.
+    stated = (_graph_owners(named), _document_owners(named))
+    if (owners := next((each for each in stated if each is not None), None)) is not None:
+        count = int(owners.max()) + 1
+        for place, each in enumerate(found):
+            if "edge" not in each.name and each.tensor.shape[: owners.ndim] == owners.shape:
+                found[place] = Found(each.tensor, each.name, owners, count)
     return found
 
 
@@ -91,20 +93,20 @@ def _graph_attributes(store: Any, slices: Any, name: str, graphs: int) -> Iterat
             yield Found(value, f"{name}.{key}", owners, graphs)
 
 
-def _graph_owners(first: Tensor, named: dict[str, Tensor]) -> Tensor | None:
+def _graph_owners(named: dict[str, Tensor]) -> Tensor | None:
     """PyTorch Geometric's `forward(x, edge_index, batch)`, where `batch` has each node's graph."""
-    batch = named.get("batch")
-    if batch is None or batch is first or batch.dtype != torch.int64 or not batch.numel():
+    batch, first = named.get("batch"), next(iter(named.values()), None)
+    if batch is None or first is None or batch is first or batch.dtype != torch.int64:
         return None
-    return batch.cpu() if batch.shape == first.shape[:1] else None
+    return batch.cpu() if batch.numel() and batch.shape == first.shape[:1] else None
 
 
-def _document_owners(first: Tensor, named: dict[str, Tensor]) -> Tensor | None:
+def _document_owners(named: dict[str, Tensor]) -> Tensor | None:
     """Hugging Face's packed rows: no attention mask, and positions that start again."""
     positions = named.get("position_ids")
     if positions is None or "attention_mask" in named or positions.ndim != 2:
         return None
-    if positions.shape != first.shape[:2] or not positions.numel() or positions.is_meta:
+    if not positions.numel() or positions.is_meta:
         return None
     positions = positions.cpu()
     starts = positions == positions[0, 0]

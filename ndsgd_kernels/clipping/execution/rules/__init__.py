@@ -17,10 +17,8 @@ from ndsgd_kernels.clipping.execution.rules import (
     fused_head,
     matmul,
     normalisation,
+    recurrent,
 )
 
-FAST_RULES: dict[str, Any] = {
-    kind: rule
-    for rule in (broadcast, convolution, embedding, experts, fused_head, matmul, normalisation)
-    for kind in rule.KINDS
-}
+_RULES = broadcast, convolution, embedding, experts, fused_head, matmul, normalisation, recurrent
+FAST_RULES: dict[str, Any] = {kind: rule for rule in _RULES for kind in rule.KINDS}
