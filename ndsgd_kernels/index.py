@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ndsgd_kernels.common.arrays import Array, as_floats, as_numpy, as_tensor
 from ndsgd_kernels.common.progress import Progress, reporting_to
 from ndsgd_kernels.common.state import Stateful
-from ndsgd_kernels.ops import routing, search
+from ndsgd_kernels.ops import routing, search, shortcut
 from ndsgd_kernels.ops.knn import find
 from ndsgd_kernels.ops.library import check_floats, check_same_device
 from ndsgd_kernels.ops.search import Metric
@@ -67,6 +68,14 @@ class Index(Stateful):
         missing, as in `knn`. Results are tensors, with gradients for the queries, if `queries` is a
         tensor, and otherwise NumPy arrays.
         """
+        if exclude is None and progress is None and self._packed:
+            rows = self._array if type(queries) is np.ndarray else self._reference
+            if (
+                rows is not None
+                and shortcut.applies(queries, rows, k, False, self.metric)
+                and not shortcut.needs_graph(queries, None)
+            ):
+                return self._packed.search(queries, k, None)
         x, mask = self._queries(queries), self._mask(exclude)
         search.check_integer(k)
         if not 1 <= k <= len(self):
@@ -127,6 +136,8 @@ class Index(Stateful):
         self._kernels = search.kernels("knn", self._reference.device)
         packed = getattr(self._kernels, "Packed", None)
         self._packed = packed and packed(self._reference, self.metric)
+        has_array = packed and self._reference.dtype != torch.bfloat16
+        self._array = self._reference.numpy() if has_array else None
 
     def _queries(self, queries: Array) -> Tensor:
         x, y = as_floats("queries", queries), self._reference

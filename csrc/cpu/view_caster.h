@@ -1,4 +1,4 @@
-// Lets a bound function take a torch tensor as a View without linking libtorch.
+// Lets a bound function take a torch tensor, or a NumPy array, as a View without linking either.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -17,6 +17,7 @@ struct type_caster<nk::View> {
   bool load(handle tensor, bool) {
     static const Names names;
     if (tensor.is_none()) return false;
+    if (PyObject_CheckBuffer(tensor.ptr())) return load_array(tensor);
     value.data = reinterpret_cast<void*>(tensor.attr(names.data_ptr)().cast<uintptr_t>());
     read(tensor.attr(names.shape), value.shape);
     read(tensor.attr(names.stride)(), value.stride);
@@ -47,6 +48,23 @@ struct type_caster<nk::View> {
         dtypes[code++] = object(torch.attr(name)).release();
     }
   };
+
+  // The array is aligned and in native byte order, and the caller keeps it alive.
+  bool load_array(handle array) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_RECORDS_RO)) throw error_already_set();
+    value.data = buffer.buf;
+    value.shape.assign(buffer.shape, buffer.shape + buffer.ndim);
+    value.stride.assign(buffer.strides, buffer.strides + buffer.ndim);
+    for (int64_t& stride : value.stride) stride /= buffer.itemsize;
+    const char code = std::string_view(buffer.format).back();
+    value.dtype = code == 'f'   ? nk::DType::kFloat32
+                  : code == 'd' ? nk::DType::kFloat64
+                  : code == 'e' ? nk::DType::kFloat16
+                                : nk::DType::kOther;
+    PyBuffer_Release(&buffer);
+    return true;
+  }
 
   static void read(const tuple& sizes, std::vector<int64_t>& out) {
     out.reserve(sizes.size());

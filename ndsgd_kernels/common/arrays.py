@@ -75,12 +75,25 @@ class TakesArrays(Protocol[P, R_co]):
     def __call__(self, x: ArrayLike, *args: P.args, **options: P.kwargs) -> Any: ...
 
 
-def takes_arrays(function: Callable[Concatenate[Tensor, P], R]) -> TakesArrays[P, R]:
-    """`function` gets its first argument, `x`, as floats, and returns the kind of `x`."""
+def takes_arrays(
+    function: Callable[Concatenate[Tensor, P], R], shortcut: Callable[..., Any] | None = None
+) -> TakesArrays[P, R]:
+    """`function` gets its first argument, `x`, as floats, and returns the kind of `x`.
+
+    `shortcut` sees the arguments first, and answers in its place unless it returns None.
+    """
 
     @functools.wraps(function)
     def wrapper(x: Any, *args: Any, **options: Any) -> Any:
+        if shortcut and (result := shortcut(x, *args, **options)) is not None:
+            return result
         result = function(as_floats("x", x), *args, **options)
         return result if isinstance(x, Tensor) else as_numpy(result)
 
     return wrapper
+
+
+def takes_arrays_after(
+    shortcut: Callable[..., Any],
+) -> Callable[[Callable[Concatenate[Tensor, P], R]], TakesArrays[P, R]]:
+    return functools.partial(takes_arrays, shortcut=shortcut)

@@ -7,15 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.common.arrays import Array, takes_arrays
+from ndsgd_kernels.backends.cpu import knn as cpu_kernels
+from ndsgd_kernels.common.arrays import Array, takes_arrays_after
 from ndsgd_kernels.common.progress import Progress
-from ndsgd_kernels.ops import ragged, routing, search
+from ndsgd_kernels.ops import ragged, routing, search, shortcut
 from ndsgd_kernels.ops.library import LIBRARY, define
 from ndsgd_kernels.ops.search import Metric
 from ndsgd_kernels.reference import knn as formula
 
 
-@takes_arrays
+def _shortcut(
+    x: Any,
+    k: Any = None,
+    reference: Any = None,
+    batched: Any = False,
+    *more: Any,
+    metric: Any = "euclidean",
+    **options: Any,
+) -> Any:
+    if more or options or not shortcut.applies(x, reference, k, batched, metric):
+        return None
+    if shortcut.needs_graph(x, reference):
+        return None
+    return cpu_kernels.knn(x, reference, k, metric)
+
+
+@takes_arrays_after(_shortcut)
 def knn(
     x: Tensor,
     k: int,

@@ -5,16 +5,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ndsgd_kernels.common.arrays import Array, takes_arrays
+from ndsgd_kernels.backends.cpu import lid as cpu_kernels
+from ndsgd_kernels.common.arrays import Array, takes_arrays_after
 from ndsgd_kernels.common.progress import Progress
-from ndsgd_kernels.ops import ragged, routing, search
+from ndsgd_kernels.ops import ragged, routing, search, shortcut
 from ndsgd_kernels.ops.knn import find, pull_back
 from ndsgd_kernels.ops.library import LIBRARY, define
 from ndsgd_kernels.ops.search import Metric
 from ndsgd_kernels.reference.lid import hill, hill_backward
 
 
-@takes_arrays
+def _shortcut(
+    x: Any,
+    k: Any = 20,
+    reference: Any = None,
+    batched: Any = False,
+    *more: Any,
+    metric: Any = "euclidean",
+    **options: Any,
+) -> Any:
+    if more or options or not shortcut.applies(x, reference, k, batched, metric):
+        return None
+    if k < 2 or metric == "inner_product":
+        return None
+    if shortcut.needs_graph(x, reference):
+        return in_unit_distances(_OnCpu.apply(x, reference, k, metric), metric)
+    estimates = in_unit_distances(cpu_kernels.lid_as_arrays(x, reference, k, metric)[0], metric)
+    return torch.from_numpy(estimates) if type(x) is Tensor else estimates
+
+
+@takes_arrays_after(_shortcut)
 def lid(
     x: Tensor,
     k: int = 20,
@@ -129,6 +149,29 @@ def _backward(
         total = total if by_distance is None else total + by_distance
         to_x, to_y = pull_back(total, x, reference, (distances, indices), to_reference, ctx.metric)
     return to_x, to_y if to_reference else None, *[None] * (len(ctx.needs_input_grad) - 2)
+
+
+class _OnCpu(torch.autograd.Function):
+    """The op `lid` without the dispatcher, which would take longer than a batch's search."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, reference: Tensor | None, k: int, metric: str) -> Tensor:
+        ctx.save_for_backward(x, reference)
+        ctx.found, ctx.metric = cpu_kernels.lid_as_arrays(x, reference, k, metric), metric
+        return torch.from_numpy(ctx.found[0].copy())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, reference), to_reference = ctx.saved_tensors, ctx.needs_input_grad[1]
+        if torch.is_grad_enabled() or not routing.is_unobserved([grad]):
+            # Only the op gives distances that a second derivative can pass through.
+            estimates, *found = _lid(x, reference, ctx.found[1].shape[-1], ctx.metric)
+            by_distance = hill_backward(grad, estimates, found[0])
+            to_x, to_y = pull_back(by_distance, x, reference, found, to_reference, ctx.metric)
+        else:
+            arguments = (grad, x, reference, *ctx.found, to_reference, ctx.metric)
+            to_x, to_y = cpu_kernels.lid_backward(*arguments)
+        return to_x, to_y if to_reference else None, None, None
 
 
 _lid = define(f"lid({search.ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _run, _fake)

@@ -98,7 +98,7 @@ def test_int8_codes_are_exact_with_any_basis(kind, metric):
 
     def search(directions):
         found = empty_neighbours(x, 3)
-        cpu.native().Index(reference, metric, directions).search(x, excluded, *found, None, id)
+        cpu.native().Index(reference, metric, directions).search(x, excluded, *found, id)
         return found
 
     # One basis knows nothing of the data, and the other leaves no remainder.
@@ -108,6 +108,25 @@ def test_int8_codes_are_exact_with_any_basis(kind, metric):
             assert_best(found, x, left, metric)
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("kind", POINT_SETS)
+def test_a_sweep_of_projections_is_exact_with_any_basis(kind, metric):
+    x, reference = make(kind, 41, 600, 41)
+    size = 41 if len(kind) % 2 else 35
+    directions = torch.linalg.qr(torch.randn(41, size).double()).Q.float().contiguous()
+
+    def search(x, reference, directions):
+        found = empty_neighbours(x, 3)
+        cpu.native().search(x, reference, metric, directions, *found, None, id)
+        return found
+
+    for sets in ((x, reference), (reference, None)):
+        for same in on_each_target(
+            lambda sets=sets: (search(*sets, directions), search(*sets, None))
+        ):
+            torch.testing.assert_close(*same, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
 def test_embeddings_get_a_basis_and_the_same_results(metric, monkeypatch):
     x = (torch.randn(4200, 96) * 0.7 ** torch.arange(96)) @ torch.randn(96, 96) + 1
@@ -115,7 +134,8 @@ def test_embeddings_get_a_basis_and_the_same_results(metric, monkeypatch):
     assert basis.strong_directions(torch.randn(4200, 96), metric) is None
     expected = nk.knn(x, 4, metric=metric)
     monkeypatch.setattr(basis, "LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(basis, "_cost", lambda size, *_: size / 100)
+    for name in ("_cycles_of_codes", "_cycles_of_sweep"):
+        monkeypatch.setattr(basis, name, lambda size, *_: size / 100)
     assert all(map(torch.equal, nk.knn(x, 4, metric=metric), expected))
 
 
@@ -139,6 +159,21 @@ def test_many_copies_go_to_the_lowest_indices(metric, width):
         expected = searches()
     for result in on_each_target(searches):
         torch.testing.assert_close(result, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("rows", "width"), [(150, 60), (700, 300)])
+def test_ties_between_one_hot_rows_go_to_the_lowest_indices(metric, rows, width):
+    x = torch.eye(width)[torch.randint(width, (rows,))]
+    x[3], x[5, 0] = 0, torch.nan
+
+    def searches():
+        return nk.knn(x, 9, metric=metric), nk.knn(x[:40], 9, x[40:], metric=metric)
+
+    with nk.backend("reference"):
+        expected = searches()
+    for result in on_each_target(searches):
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_copies_do_not_make_a_search_quadratic():

@@ -26,9 +26,9 @@ inline void bind_neighbours(pybind11::module_& module) {
 
   module.def(
       "search",
-      [](const View& x, Optional reference, std::string_view metric, const View& distances,
-         const View& indices, Optional estimates, py::handle report) {
-        search(x, reference, named(metric), distances, indices, estimates, reporter(report));
+      [](const View& x, Optional reference, std::string_view metric, Optional basis,
+         const View& distances, const View& indices, Optional estimates, py::handle report) {
+        search(x, reference, named(metric), basis, distances, indices, estimates, reporter(report));
       },
       Released());
   module.def(
@@ -55,9 +55,9 @@ inline void bind_neighbours(pybind11::module_& module) {
       }))
       .def(
           "search",
-          [](const Index& index, Optional x, Optional excluded, const View& distances,
-             const View& indices, Optional estimates, py::handle report) {
-            index.search(x, excluded, distances, indices, estimates, reporter(report));
+          [](const Index& index, const View& x, Optional excluded, const View& distances,
+             const View& indices, py::handle report) {
+            index.search(x, excluded, distances, indices, reporter(report));
           },
           Released());
 }

@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "cpu/clipping/gemm.h"
 #include "cpu/neighbours/rows.h"
 #include "cpu/neighbours/screen.h"
 #include "cpu/threads.h"
@@ -11,20 +10,12 @@ namespace nk::neighbours {
 namespace {
 
 constexpr int kGroup = kWidth > 8 ? 8 : 4, kTile = 2 * kWidth;  // queries and points of one tile
-constexpr int64_t kEncodedTogether = 24;
-// Keeps steps and their products normal numbers.
-constexpr float kLeastLength = 0x1p-35f;
 
 // A query's length in steps: its features fit int16, and its products with a point int32.
 double query_levels(int64_t width) { return std::min(32000.0, 1.2e7 / std::sqrt(width + 1.0)); }
 
 // What a rounded query is off by, for each unit of its length.
 double query_error(int64_t width) { return 0.52 * std::sqrt(width + 1.0) / query_levels(width); }
-
-// The same for a float32 projection on a basis that was rounded to float32.
-double projection_error(int64_t width, int64_t directions) {
-  return (width + 8) * 0x1p-24 * std::sqrt(directions);
-}
 
 // The median length of a few rows. Any length is correct, but one like the points' gives the
 // tightest bounds.
@@ -37,22 +28,6 @@ double typical_length(const Points& points, double scale) {
   }
   std::sort(lengths.begin(), lengths.end());
   return lengths.empty() ? 1 : lengths[lengths.size() / 2];
-}
-
-// Writes the nearest multiples of `step`, and returns the length of the error. `width` is a
-// multiple of kWidth.
-template <class Code>
-float round_row(const float* x, int64_t width, float step, Code* codes) {
-  const float inverse = 1 / step;
-  Floats squares{};
-  for (int64_t i = 0; i < width; i += kWidth) {
-    const Floats v = load(x + i), levels = (v * inverse + 0x1.8p23f) - 0x1.8p23f;
-    const auto narrow =
-        __builtin_convertvector(__builtin_convertvector(levels, Ints), Vec<Code, kWidth>);
-    std::memcpy(codes + i, &narrow, sizeof narrow);
-    squares += (v - levels * step) * (v - levels * step);
-  }
-  return std::sqrt(sum_lanes(squares)) * (1.001f + width * 0x1p-24f) + kLeastLength;
 }
 
 // The next 2 * kWidth codes, as int16.
@@ -68,110 +43,17 @@ NK_INLINE Words load_codes(const int8_t* codes) {
 
 }  // namespace
 
-// Brings up to kEncodedTogether rows into float32 coordinates, and projects them.
-class Codes::Encoder {
- public:
-  struct Row {
-    enum { kUnusable, kWild, kPlain } kind;  // a wild row is too long for float32 products
-    double square, along_origin;             // |x|² and x·origin, in coordinates
-    float length, remainder;                 // at least |x|, and its part outside the basis
-    double factor;                           // that the row was multiplied by
-  };
-
-  Encoder(const Codes& codes, int64_t most)
-      : codes_(codes),
-        width_(codes.width_),
-        room_(round_up(width_, kTile)),
-        head_room_(round_up(codes.directions_, kTile)),
-        wide_(room_),
-        coordinates_(most * room_),
-        projections_(most * head_room_),
-        offsets_(codes.is_projected() ? most + width_ : 0),
-        most_(most) {
-    std::fill_n(+coordinates_, most * room_, 0.f);
-    std::fill_n(+projections_, most * head_room_, 0.f);
-    for (int64_t i = 0; codes.is_projected() && i < most + width_; ++i)
-      offsets_[i] = i < most ? i * room_ : i - most;
-  }
-
-  void read(const Points& points, int64_t first, int64_t count, bool are_queries) {
-    for (int64_t i = 0; i < count; ++i) rows_[i] = read_one(points, first + i, i, are_queries);
-    if (!codes_.is_projected()) return;
-    const Indexed<float> left{coordinates_, offsets_, offsets_ + most_};
-    multiply({count, codes_.directions_, width_, false}, left, codes_.basis_, +projections_,
-             head_room_);
-    const double margin = 3 * projection_error(width_, codes_.directions_);
-    for (int64_t i = 0; i < count; ++i) {
-      Floats squares{};
-      for (int64_t j = 0; j < head_room_; j += kWidth)
-        squares += load(projection(i) + j) * load(projection(i) + j);
-      const double left_over = rows_[i].square * (1 + margin) - sum_lanes(squares);
-      rows_[i].remainder = static_cast<float>(std::sqrt(std::max(left_over, 0.0))) + kLeastLength;
-    }
-  }
-
-  const Row& row(int64_t i) const { return rows_[i]; }
-  const float* coordinates(int64_t i) const { return coordinates_ + i * room_; }
-  const float* projection(int64_t i) const { return projections_ + i * head_room_; }
-
- private:
-  Row read_one(const Points& points, int64_t index, int64_t place, bool is_query) {
-    const Metric metric = codes_.metric_;
-    float* target = coordinates_ + place * room_;
-    const bool rescaled = is_query && metric == Metric::kInnerProduct;
-    Row row{Row::kPlain, 0, 0, kLeastLength, 0, codes_.quantiser_.scale};
-    if (read_row(points, index, rescaled || metric == Metric::kCosine, wide_)) {
-      const double scale = rescaled ? codes_.query_length_ : row.factor;
-      if (rescaled) {
-        const auto [power, inverse] = unit_of(points, index);
-        row.factor = scale * inverse * power;
-      }
-      const double* origin = codes_.quantiser_.origin;
-      Wide squares{}, along{};
-      for (int64_t i = 0; i < width_; i += kWidth) {
-        const Wide v = load_wide(wide_ + i), o = load_wide(origin + i);
-        const Wide x{v.low * scale - o.low, v.high * scale - o.high};
-        squares.low += x.low * x.low, squares.high += x.high * x.high;
-        along.low += x.low * o.low, along.high += x.high * o.high;
-        store(target + i, to_floats(x));
-      }
-      const double square = sum_lanes(squares.low + squares.high);
-      const double along_origin = sum_lanes(along.low + along.high);
-      if (square < 0x1p80 && std::abs(along_origin) < 0x1p120) {
-        row.square = square, row.along_origin = along_origin;
-        row.length += static_cast<float>(std::sqrt(square) * 1.0001);
-        return row;
-      }
-    }
-    row.kind = is_usable(points, index, metric) ? Row::kWild : Row::kUnusable;
-    std::fill_n(target, room_, 0.f);
-    return row;
-  }
-
-  const Codes& codes_;
-  const int64_t width_, room_, head_room_;
-  Buffer<double> wide_;
-  Buffer<float> coordinates_, projections_;
-  Buffer<int64_t> offsets_;  // of each row and then of each feature, for `multiply`
-  const int64_t most_;
-  Row rows_[kEncodedTogether];
-};
-
-Codes::Codes(const Points& points, Metric metric, const View* basis, int workers)
+Codes::Codes(const Points& points, Metric metric, const Basis* basis, int workers)
     : metric_(metric),
       width_(points.width),
-      directions_(basis ? basis->shape[1] : 0),
       capacity_(round_up(points.count, kScreenedTogether)),
       quantiser_(points, metric),
       query_length_(metric == Metric::kInnerProduct ? typical_length(points, quantiser_.scale) : 0),
-      basis_(basis ? width_ : 0, directions_),
-      first_(capacity_, round_up(basis ? directions_ : width_, 2)),
+      basis_(basis),
+      first_(capacity_, round_up(basis ? basis->size : width_, 2)),
       second_(basis ? capacity_ : 0, round_up(width_, kTile)),
       own_terms_(capacity_),
       remainders_(basis ? capacity_ : 0) {
-  basis_.clear(basis ? width_ : 0);
-  for (int64_t i = 0; basis && i < width_; ++i)
-    std::copy_n(basis->as<float>() + i * directions_, directions_, basis_.row(i));
   // The last tile's spare points are scored too, and then ignored.
   const int64_t whole = points.count / kTile * kTile, spare = capacity_ - whole;
   std::fill_n(first_.codes + whole * first_.width, spare * first_.width, 0);
@@ -186,13 +68,13 @@ Codes::Codes(const Points& points, Metric metric, const View* basis, int workers
 }
 
 void Codes::encode(const Points& points, int64_t begin, int64_t end) {
-  Encoder encoder(*this, kEncodedTogether);
+  Encoder encoder(quantiser_, metric_, basis_, width_, Encoder::kMostRows);
   const Buffer<int8_t> first_codes(round_up(first_.width, kWidth));
   const double origin = std::sqrt(dot(quantiser_.origin, quantiser_.origin, width_));
   const auto round = [](Level& level, int64_t id, const float* x, float length, double more_error,
                         int8_t* codes) {
     const int64_t room = round_up(level.width, kWidth);
-    Floats most = broadcast(kLeastLength);
+    Floats most = broadcast(Encoder::kLeastLength);
     for (int64_t i = 0; i < room; i += kWidth)
       most = greater(most, greater(load(x + i), -load(x + i)));
     const float error = round_row(x, room, level.steps[id] = greatest_lane(most) / 127, codes);
@@ -200,13 +82,13 @@ void Codes::encode(const Points& points, int64_t begin, int64_t end) {
     const double relative = query_error(level.width) + more_error + 0x1p-19;
     level.errors[id] = static_cast<float>((error + relative * (length + error)) * (1 + more_error));
   };
-  for (int64_t first = begin; first < end; first += kEncodedTogether) {
-    const int64_t count = std::min(kEncodedTogether, end - first);
-    encoder.read(points, first, count, false);
+  for (int64_t first = begin; first < end; first += Encoder::kMostRows) {
+    const int64_t count = std::min(Encoder::kMostRows, end - first);
+    encoder.read(points, first, count);
     for (int64_t i = 0, id = first; i < count; ++i, ++id) {
       const Encoder::Row& row = encoder.row(i);
-      if (is_projected()) {
-        const double error = 3 * projection_error(width_, directions_);
+      if (basis_) {
+        const double error = 3 * basis_->error();
         round(first_, id, encoder.projection(i), row.length, error, first_codes);
         round(second_, id, encoder.coordinates(i), row.length, 0,
               second_.codes + id * second_.width);
@@ -236,27 +118,32 @@ class Codes::QueryBatch : public Scorer {
   QueryBatch(const Codes& codes, const Problem& problem, int64_t slots)
       : codes_(codes),
         problem_(problem),
-        encoder_(codes, 1),
+        slots_(slots),
+        encoder_(codes.quantiser_, codes.metric_, codes.basis_, codes.width_,
+                 std::min(slots, Encoder::kMostRows)),
         first_room_(round_up(codes.first_.width, kTile)),
         first_(round_up(slots, kGroup) * first_room_),
-        second_(codes.is_projected() ? slots * codes.second_.width : 0),
+        second_(codes.basis_ ? slots * codes.second_.width : 0),
         terms_(round_up(slots, kGroup)) {
     std::fill_n(+first_, round_up(slots, kGroup) * first_room_, 0);
   }
 
   std::optional<Ceiling> start(int64_t slot, int64_t query) override {
-    encoder_.read(problem_.queries, query, 1, true);
-    const Encoder::Row& row = encoder_.row(0);
+    const int64_t place = slot % Encoder::kMostRows;
+    if (!place)
+      encoder_.read(problem_.queries, query, std::min(Encoder::kMostRows, slots_ - slot),
+                    codes_.query_length_);
+    const Encoder::Row& row = encoder_.row(place);
     const auto round = [&](const float* x, int64_t width, int16_t* target) {
       const auto step = static_cast<float>(row.length / query_levels(width));
       round_row(x, round_up(width, kWidth), step, target);
       return -2 * step;
     };
     Terms& terms = terms_[slot] = {0, 0, -2 * row.length, -2 * row.remainder};
-    const float* leading = codes_.is_projected() ? encoder_.projection(0) : encoder_.coordinates(0);
+    const float* leading = codes_.basis_ ? encoder_.projection(place) : encoder_.coordinates(place);
     terms.first_step = round(leading, codes_.first_.width, first_ + slot * first_room_);
-    if (const int64_t width = codes_.second_.width; codes_.is_projected())
-      terms.second_step = round(encoder_.coordinates(0), width, second_ + slot * width);
+    if (const int64_t width = codes_.second_.width; codes_.basis_)
+      terms.second_step = round(encoder_.coordinates(place), width, second_ + slot * width);
 
     if (row.kind == Encoder::Row::kUnusable) return std::nullopt;
     const double scale = codes_.quantiser_.scale, *origin = codes_.quantiser_.origin;
@@ -319,38 +206,51 @@ class Codes::QueryBatch : public Scorer {
     if (count == 1) score_tiles<1, kVnni>(slot, begin, end, scores, ld);
   }
 
+  // With few queries memory sets the pace, and a core reads several distant streams faster than
+  // one.
   template <int kQueries, bool kVnni>
   void score_tiles(int64_t slot, int64_t begin, int64_t end, float* scores, int64_t ld) const {
+    constexpr int kStreams = std::max(1, 4 / kQueries);
     const Level& level = codes_.first_;
     const int64_t width = level.width, room = first_room_;
     const int16_t* x = first_ + slot * room;
-    const int8_t* codes = level.codes + begin * width;
     const float *own_terms = codes_.own_terms_, *steps = level.steps, *errors = level.errors;
-    const float* remainders = codes_.is_projected() ? +codes_.remainders_ : errors;
-    const Terms* terms = &terms_[slot];
-    for (int64_t first = begin; first < end; first += kTile, scores += kTile) {
-      Words sums[kQueries][2] = {};
-#pragma GCC unroll 2
-      for (int64_t at = 0; at < width; at += 2, codes += 2 * kTile) {
-        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(codes) + 2048));
-        const Words y[] = {load_codes(codes), load_codes(codes + kTile)};
+    const float* remainders = codes_.basis_ ? +codes_.remainders_ : errors;
+    Terms terms[kQueries];
+    std::copy_n(&terms_[slot], kQueries, terms);
+    const int64_t tiles = ceil_div(end - begin, kTile), stretch = ceil_div(tiles, kStreams);
+    for (int64_t tile = 0; tile < stretch; ++tile) {
+      int64_t firsts[kStreams];
+      const int8_t* codes[kStreams];
+      for (int s = 0; s < kStreams; ++s) {
+        firsts[s] = begin + std::min(s * stretch + tile, tiles - 1) * kTile;
+        codes[s] = level.codes + firsts[s] * width;
+      }
+      Words sums[kStreams][kQueries][2] = {};
+      for (int64_t at = 0; at < width; at += 2) {
+#pragma GCC unroll 4
+        for (int s = 0; s < kStreams; ++s) {
+          const Words y[] = {load_codes(codes[s] + at * kTile),
+                             load_codes(codes[s] + (at + 1) * kTile)};
 #pragma GCC unroll 8
-        for (int i = 0; i < kQueries; ++i) {
-          const Words pair = broadcast(load_as<uint32_t>(x + i * room + at));
-          for (int j = 0; j < 2; ++j) sums[i][j] = add_products<kVnni>(sums[i][j], pair, y[j]);
+          for (int i = 0; i < kQueries; ++i) {
+            const Words pair = broadcast(load_as<uint32_t>(x + i * room + at));
+            for (int j = 0; j < 2; ++j)
+              sums[s][i][j] = add_products<kVnni>(sums[s][i][j], pair, y[j]);
+          }
         }
       }
-#pragma GCC unroll 2
-      for (int j = 0; j < 2; ++j) {
-        const int64_t at = first + j * kWidth;
+#pragma GCC unroll 8
+      for (int vector = 0; vector < 2 * kStreams; ++vector) {
+        const int64_t s = vector / 2, j = vector % 2, at = firsts[s] + j * kWidth;
         const Floats own = load(own_terms + at), step = load(steps + at);
         const Floats error = load(errors + at), remainder = load(remainders + at);
 #pragma GCC unroll 8
         for (int i = 0; i < kQueries; ++i) {
-          const Floats product = __builtin_convertvector(Ints(sums[i][j]), Floats) * step;
-          store(scores + i * ld + j * kWidth, own + error * terms[i].length +
-                                                  remainder * terms[i].remainder +
-                                                  product * terms[i].first_step);
+          const Floats product = __builtin_convertvector(Ints(sums[s][i][j]), Floats) * step;
+          store(scores + i * ld + (at - begin), own + error * terms[i].length +
+                                                    remainder * terms[i].remainder +
+                                                    product * terms[i].first_step);
         }
       }
     }
@@ -358,6 +258,7 @@ class Codes::QueryBatch : public Scorer {
 
   const Codes& codes_;
   const Problem& problem_;
+  const int64_t slots_;
   Encoder encoder_;
   const int64_t first_room_;
   Buffer<int16_t> first_, second_;
@@ -368,7 +269,7 @@ void Codes::search(const Problem& problem, const bool* excluded, int workers) co
   const auto make = [&](int64_t slots) {
     return std::make_unique<QueryBatch>(*this, problem, slots);
   };
-  screen(problem, {make, kGroup, 4096, is_projected(), excluded}, workers);
+  screen(problem, {make, kGroup, 16384, basis_ != nullptr, excluded}, workers);
 }
 
 }  // namespace nk::neighbours

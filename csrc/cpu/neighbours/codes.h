@@ -6,22 +6,18 @@
 // and bounds what is left by the lengths of the two remainders.
 #pragma once
 
-#include "cpu/clipping/block.h"
-#include "cpu/neighbours/quantiser.h"
+#include "cpu/neighbours/encoder.h"
 
 namespace nk::neighbours {
 
 class Codes {
  public:
-  // `basis` is null, or [features, directions] of float32 with orthonormal columns.
-  Codes(const Points& points, Metric metric, const View* basis, int workers);
-
-  bool is_projected() const { return directions_ > 0; }
+  // `basis` may be null, and must outlive the codes.
+  Codes(const Points& points, Metric metric, const Basis* basis, int workers);
 
   void search(const Problem& problem, const bool* excluded, int workers) const;
 
  private:
-  class Encoder;
   class QueryBatch;
 
   struct Level {
@@ -37,10 +33,10 @@ class Codes {
   void encode(const Points& points, int64_t begin, int64_t end);
 
   const Metric metric_;
-  const int64_t width_, directions_, capacity_;
+  const int64_t width_, capacity_;
   const Quantiser quantiser_;
   const double query_length_;  // which the queries of inner products are scaled to
-  Block<float> basis_;
+  const Basis* basis_;
   Level first_;   // [tile of points][pair of features][point][2], of the projections if any
   Level second_;  // [point][feature], only beside projections
   Buffer<float> own_terms_, remainders_;

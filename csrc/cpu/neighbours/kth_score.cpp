@@ -28,20 +28,4 @@ float kth_score(const float* scores, int64_t count, int64_t k, int64_t surplus) 
   return bit_cast<float>(in_order(static_cast<int32_t>(found)));
 }
 
-// The k-th of the minima of disjoint groups bounds the k-th of all the scores.
-float kth_score_bound(const float* scores, int64_t count, int64_t k, float* scratch,
-                      int64_t groups) {
-  if (count <= 3 * groups) return kth_score(scores, count, k, k / 8);
-  const Floats none = broadcast(kInfinity);
-  for (int64_t group = 0; group < groups; group += kWidth) {
-    Floats least[4] = {none, none, none, none};
-    int64_t i = group;
-    for (; i + 3 * groups < count; i += 4 * groups)
-      for (int j = 0; j < 4; ++j) least[j] = lesser(load(scores + i + j * groups), least[j]);
-    for (; i < count; i += groups) least[0] = lesser(load(scores + i), least[0]);
-    store(scratch + group, lesser(lesser(least[0], least[1]), lesser(least[2], least[3])));
-  }
-  return kth_score(scratch, groups, k, k / 8);
-}
-
 }  // namespace nk::neighbours

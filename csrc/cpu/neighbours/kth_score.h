@@ -9,9 +9,4 @@ namespace nk::neighbours {
 // infinity if there is none. It reads whole vectors.
 float kth_score(const float* scores, int64_t count, int64_t k, int64_t surplus);
 
-// A looser value, in one pass over a long list. `groups`, a multiple of kWidth and at least about
-// 2k, is the length of `scratch`.
-float kth_score_bound(const float* scores, int64_t count, int64_t k, float* scratch,
-                      int64_t groups);
-
 }  // namespace nk::neighbours

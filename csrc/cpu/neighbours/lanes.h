@@ -72,6 +72,19 @@ NK_INLINE uint32_t at_most(Floats a, Floats b) {
 #endif
 }
 
+// Of a comparison's result.
+NK_INLINE bool any_lane(Ints truths) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(truths));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Floats(truths));
+#elif defined(__SSE2__)
+  return _mm_movemask_ps(Floats(truths));
+#else
+  return sum_lanes(truths);
+#endif
+}
+
 NK_INLINE int count_lanes(uint32_t bits) {
   // Baseline x86 has no popcnt, so the counts of all sets of four lanes are digits of a constant.
   return kWidth > 4 ? __builtin_popcount(bits) : 0x4332322132212110 >> 4 * bits & 15;
@@ -117,6 +130,19 @@ NK_INLINE int64_t keep_at_most(float* scores, int32_t* ids, int64_t count, float
     size += store_chosen(scores + size, v, bits);
   }
   return size;
+}
+
+// Writes each lane as a narrower integer, which it must fit.
+template <class Code>
+NK_INLINE void store_narrow(Code* target, Ints v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  __m128i narrow =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  if (sizeof(Code) == 1) narrow = _mm_packs_epi16(narrow, narrow);
+#else
+  const auto narrow = __builtin_convertvector(v, Vec<Code, kWidth>);
+#endif
+  std::memcpy(target, &narrow, kWidth * sizeof(Code));
 }
 
 // Each lane holds two int16. Adds the two products of each lane of a and b to `sum`.

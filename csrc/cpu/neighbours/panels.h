@@ -9,15 +9,16 @@ namespace nk::neighbours {
 // A tile's sums take half the registers.
 constexpr int kTileRows = kWidth > 8 ? 8 : 4, kTileColumns = 2 * kWidth;
 
-// A panel is kWidth points, one per lane, and a word is two of a point's features. Each run of
-// kChunk features of each point has its own step, so a wild row or feature coarsens no other.
+// A panel is kWidth points, one per lane, and a word is two of a point's features. Each chunk of
+// the features of each point has its own step, so a wild row or feature coarsens no other.
 class Panels {
  public:
-  static constexpr int64_t kChunk = 256;
+  static constexpr int64_t kLongestChunk = 256;
 
-  Panels(int64_t capacity, int64_t width);
+  Panels(int64_t capacity, int64_t width, int64_t chunk = kLongestChunk);
 
-  static Bound::Error error(int64_t width);
+  static Bound::Error error(const Quantiser& quantiser, int64_t width,
+                            int64_t chunk = kLongestChunk);
 
   // Stores points [begin, end) from `slot` on, which is a multiple of kTileColumns, and fills their
   // last tile with points that score NaN, as non-finite ones do.
@@ -29,25 +30,40 @@ class Panels {
   void score(int64_t row, const Panels& columns, int64_t begin, int64_t end, float* scores,
              int64_t ld) const;
 
-  const float* squared_norms() const { return squared_norms_; }
+  // The slots of `columns` that each of kTileRows points has found, in rows that are `ld` apart.
+  struct Hits {
+    int32_t* slots;
+    int64_t ld, counts[kTileRows];
+  };
+
+  // Lists the pairs that `score` would put at or below the limit of their row, or of their column
+  // if there are such limits. It leaves a tile at the first chunk that rules out all of its pairs.
+  void list_near(int64_t row, const Panels& columns, int64_t begin, int64_t end,
+                 const float* row_limits, const float* column_limits, Hits& hits) const;
+
+  const float* squared_norms() const { return squared_norms_ + (chunks_ - 1) * capacity_; }
 
  private:
   template <class T, bool kUnit>
   void pack_panel(const Points& points, const Quantiser& quantiser, int64_t first, int64_t count,
                   int64_t slot);
-  template <bool kVnni>
+  template <bool kVnni, bool kFirst>
   void score_chunk(int64_t chunk, int64_t row, const Panels& columns, int64_t begin, int64_t end,
                    float* scores, int64_t ld) const;
 
-  int64_t features(int64_t chunk) const { return std::min(kChunk, width_ - chunk * kChunk); }
+  template <bool kVnni, bool kBothEnds>
+  void list_near_with(int64_t row, const Panels& columns, int64_t begin, int64_t end,
+                      const float* row_limits, const float* column_limits, Hits& hits) const;
+
+  int64_t features(int64_t chunk) const { return std::min(chunk_, width_ - chunk * chunk_); }
   uint32_t* panel(int64_t chunk, int64_t slot) const {
-    return words_ + chunk * (kChunk / 2) * capacity_ + slot * ceil_div(features(chunk), 2);
+    return words_ + chunk * (chunk_ / 2) * capacity_ + slot * ceil_div(features(chunk), 2);
   }
 
-  int64_t capacity_, width_, chunks_;
+  int64_t capacity_, width_, chunk_, chunks_;
   Buffer<uint32_t> words_;       // [chunk][panel][pair of features][lane]
   Buffer<float> steps_;          // [chunk][slot]
-  Buffer<float> squared_norms_;  // [slot], of the rounded points
+  Buffer<float> squared_norms_;  // [chunk][slot], of the rounded features up to there
 };
 
 }  // namespace nk::neighbours

@@ -106,15 +106,18 @@ class Job {
   std::exception_ptr reason_;
 };
 
+struct Basis;
+
 struct Problem {
   Points queries, reference;
   Metric metric;
   bool self;
   int64_t k;
-  void* distances;   // [queries, k] of float, or of double for double queries
-  int64_t* indices;  // [queries, k]
-  void* estimates;   // [queries] like the distances, or null
-  Job* job;          // null if the search is over in a moment
+  void* distances;     // [queries, k] of float, or of double for double queries
+  int64_t* indices;    // [queries, k]
+  void* estimates;     // [queries] like the distances, or null
+  Job* job;            // null if the search is over in a moment
+  const Basis* basis;  // null unless the points mostly vary in a few directions
 
   int64_t result_bytes() const { return queries.dtype == DType::kFloat64 ? 8 : 4; }
 

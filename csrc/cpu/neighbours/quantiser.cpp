@@ -43,12 +43,39 @@ double locate(const Points& points, double least_spread, double* origin) {
   return std::ldexp(1.0, -std::clamp(exponent, -kLimit, kLimit));
 }
 
+// Whether each usable row is whole numbers, and is short enough for float32 scores to hold a
+// fraction too. Under cosine its length must be 1 already.
+bool is_small_and_whole(const Points& points, Metric metric) {
+  return with_float_type(points.dtype, [&](auto element) {
+    using T = decltype(element);
+    using Real = Acc<T>;
+    const Real most = metric == Metric::kCosine ? 1 : 2048,
+               shift = 1.5 / std::numeric_limits<Real>::epsilon();
+    for (int64_t row = 0; row < points.count; ++row) {
+      Vec<Real> squares{}, fractions{};
+      for (int64_t i = 0; i < points.width; i += kLanes<Real>) {
+        const Vec<Real> v = load_some(points.row<T>(row) + i, points.width - i),
+                        fraction = (v + shift) - shift - v;
+        squares += v * v, fractions += greater(fraction, -fraction);
+      }
+      if (!(sum_lanes(squares) <= most && sum_lanes(fractions) == 0) &&
+          is_usable(points, row, metric))
+        return false;
+    }
+    return true;
+  });
+}
+
 }  // namespace
 
-Quantiser::Quantiser(const Points& points, Metric metric)
-    : unit(metric == Metric::kCosine), origin(round_up(points.width, kWidth)) {
+Quantiser::Quantiser(int64_t width)
+    : unit(false), scale(1), origin(round_up(width, kWidth)), resolution(0), reach(kExtent / 2) {
+  std::fill_n(+origin, round_up(width, kWidth), 0.0);
+}
+
+Quantiser::Quantiser(const Points& points, Metric metric) : Quantiser(points.width) {
   const int64_t width = round_up(points.width, kWidth);
-  std::fill_n(+origin, width, 0.0);
+  unit = metric == Metric::kCosine;
   if (unit) {
     const Buffer<double> rows(kSamples * width);
     for (int i = 0; i < kSamples; ++i) read_row(points, sampled(points, i), true, rows + i * width);
@@ -56,7 +83,6 @@ Quantiser::Quantiser(const Points& points, Metric metric)
     scale = locate<double>(Points(rows, DType::kFloat64, kSamples, width), 0x1p-40, origin);
     // What float64 loses of a unit row. It is more than the least angle that float32 results hold.
     resolution = static_cast<float>((width + 16) * 0x1p-52 * scale);
-    reach = kExtent / 2;
   } else {
     with_float_type(points.dtype, [&](auto element) {
       using Limits = std::numeric_limits<Acc<decltype(element)>>;
@@ -66,6 +92,16 @@ Quantiser::Quantiser(const Points& points, Metric metric)
     });
   }
   for (int64_t i = 0; i < width; ++i) origin[i] *= scale;
+}
+
+Quantiser::Quantiser(const Problem& problem) : Quantiser(problem.reference, problem.metric) {
+  const Points &queries = problem.queries, &points = problem.reference;
+  if (!is_small_and_whole(queries, problem.metric) ||
+      !(problem.self || is_small_and_whole(points, problem.metric)))
+    return;
+  std::fill_n(+origin, round_up(points.width, kWidth), 0.0);
+  scale = 1, resolution = 0, reach = kExtent / 2;
+  tie_break = 0.25f / std::max(queries.count, points.count);
 }
 
 }  // namespace nk::neighbours

@@ -16,13 +16,24 @@ struct Quantiser {
 
   // Under cosine, x is the row at unit length.
   Quantiser(const Points& points, Metric metric);
+  // The same for a search's reference, unless all its rows are small whole numbers; see
+  // `tie_break`.
+  explicit Quantiser(const Problem& problem);
+  // For points that are coordinates already.
+  explicit Quantiser(int64_t width);
 
   // The distance in coordinates between two points whose exact value is `value`.
   float distance(double value) const {
-    const double length = unit ? std::sqrt(2 * value) : value;
+    double length = unit ? std::sqrt(2 * value) : value;
+    if (tie_break) length = std::sqrt(length * length + 1);
     return static_cast<float>(std::min<double>(length * scale, kExtent));
   }
 
+  // Small whole numbers, such as one-hot rows, are stored exactly. Their squared distances are
+  // whole too, and many tie. So each row's index times this is added to its squared norm, less than
+  // 1/4 in all, and the scores then order the ties as the results do. It is zero for any other
+  // points.
+  float tie_break = 0;
   bool unit;
   double scale;           // a power of two
   Buffer<double> origin;  // exact in the input's accumulator type, and zero-padded

@@ -6,9 +6,7 @@
 namespace nk::neighbours {
 namespace {
 
-enum class Term { kSquaredOffset, kProduct, kSquare };
-
-constexpr int kRowsTogether = std::min(kWidth, 8);
+enum class Term { kSquaredOffset, kProduct, kProductAndSquare };
 
 template <class T>
 class Scanner : public Scorer {
@@ -41,85 +39,86 @@ class Scanner : public Scorer {
 
   void score(int64_t slot, int64_t count, int64_t begin, int64_t end, float* scores,
              int64_t ld) override {
-    const Points points = problem_.reference;
-    const Metric metric = problem_.metric;
-    // Fetching the next rows is spread over up to four of the passes over these.
-    const int64_t passes = count + (metric != Metric::kEuclidean);
-    const int64_t fetching = std::min<int64_t>(passes >= 4 ? 4 : passes >= 2 ? 2 : 1, kMostLines);
-    for (int64_t first = begin; first < end; first += kWidth, scores += kWidth) {
-      Pass pass{{}, uintptr_t(points.row<T>(first)) + kRowsAhead * points.ld * sizeof(T), 0};
-      for (int i = 0; i < kWidth; ++i) pass.rows[i] = points.row<T>(std::min(first + i, end - 1));
-      const auto next = [&](int64_t number) -> Pass& {
-        pass.lines = number < fetching ? kMostLines / fetching : 0;
-        return pass;
-      };
-      const Real* x = queries_ + slot * room_;
-      if (metric == Metric::kEuclidean) {
-        for (int64_t i = 0; i < count; ++i, x += room_)
-          store(scores + i * ld, sums<Term::kSquaredOffset>(x, next(i)));
-        continue;
-      }
-      // A row whose squares are out of range is left to the exact stage.
-      const Floats squares = sums<Term::kSquare>(x, next(0)), lengths = roots(squares);
-      const auto sound = squares < 1e37f && (squares > 1e-30f || metric != Metric::kCosine);
-      const Floats factor = metric == Metric::kCosine ? -1 / lengths : broadcast(-1.f);
-      const Floats error = metric == Metric::kCosine
-                               ? Floats{}
-                               : (lengths + 1e-14f) * static_cast<float>(2 * rounding_);
-      for (int64_t i = 0; i < count; ++i, x += room_) {
-        const Floats score = sums<Term::kProduct>(x, next(i + 1)) * factor - error;
-        store(scores + i * ld, sound ? score : broadcast(-kInfinity));
-      }
-    }
+    const Points& all = problem_.reference;
+    const bool is_cached = all.count * all.row_bytes() < 1 << 20 || all.row_bytes() < 64;
+    (this->*(is_cached ? &Scanner::score_rows<false> : &Scanner::score_rows<true>))(
+        slot, count, all.rows(begin, end), scores, ld);
   }
 
  private:
   using Real = Acc<T>;
-  static constexpr int kStep = kLanes<Real>, kRowsAhead = 2 * kWidth;
-  static constexpr int64_t kMostLines = ceil_div(kRowsTogether * kStep * sizeof(T), 64);
+  static constexpr int kStep = kLanes<Real>;
 
-  struct Pass {
-    const T* rows[kWidth];
-    uintptr_t ahead;  // the next address to fetch
-    int64_t lines;    // how many cache lines each step fetches
-  };
+  // With kApart, each lane works through its own stretch of the rows. A core reads several distant
+  // streams from memory far faster than one: 26 GB/s against 17 on Zen 3.
+  template <bool kApart>
+  void score_rows(int64_t slot, int64_t count, const Points points, float* scores,
+                  int64_t ld) const {
+    const Metric metric = problem_.metric;
+    const int64_t steps =
+        ceil_div(points.count, kWidth) | kApart;  // odd, to spread over cache sets
+    for (int64_t step = 0; step < steps; ++step) {
+      int64_t places[kWidth];
+      const T* rows[kWidth];
+      for (int i = 0; i < kWidth; ++i) {
+        places[i] = std::min(kApart ? i * steps + step : step * kWidth + i, points.count - 1);
+        rows[i] = points.row<T>(places[i]);
+      }
+      const auto write = [&](int64_t query, Floats values) __attribute__((always_inline)) {
+        if (!kApart) return store(scores + query * ld + step * kWidth, values);
+        for (int i = 0; i < kWidth; ++i) scores[query * ld + places[i]] = values[i];
+      };
+      const Real* x = queries_ + slot * room_;
+      if (metric == Metric::kEuclidean) {
+        for (int64_t i = 0; i < count; ++i)
+          write(i, sums<Term::kSquaredOffset>(x + i * room_, rows));
+        continue;
+      }
+      // The first query's pass also sums the squares, so that one query reads each row once.
+      Floats squares, products = sums<Term::kProductAndSquare>(x, rows, &squares);
+      // A row whose squares are out of range is left to the exact stage.
+      const bool is_cosine = metric == Metric::kCosine;
+      const auto sound = (squares < 1e37f) & (squares > (is_cosine ? 1e-30f : -1.f));
+      const Floats lengths = roots(squares), factor = is_cosine ? -1 / lengths : broadcast(-1.f);
+      const Floats error =
+          is_cosine ? Floats{} : (lengths + 1e-14f) * static_cast<float>(2 * rounding_);
+      for (int64_t i = 0; i < count; ++i) {
+        if (i) products = sums<Term::kProduct>(x + i * room_, rows);
+        write(i, sound ? products * factor - error : broadcast(-kInfinity));
+      }
+    }
+  }
 
   template <Term kTerm>
-  NK_INLINE Floats sums(const Real* x, Pass& pass) const {
-    Floats partial[kWidth];
-    uintptr_t ahead = pass.ahead;
-    const int64_t width = width_, whole = width - width % kStep, lines = pass.lines;
-#pragma GCC unroll 2
-    for (int first = 0; first < kWidth; first += kRowsTogether) {
-      Vec<Real> totals[kRowsTogether] = {};
+  NK_INLINE Floats sums(const Real* x, const T* const* rows, Floats* squares = nullptr) const {
+    constexpr bool kBoth = kTerm == Term::kProductAndSquare;
+    constexpr int kTogether = std::min(kWidth, kBoth ? kRegisters / 4 : 8);
+    const int64_t width = width_, whole = width - width % kStep;
+    Floats partial[2][kWidth];
+#pragma GCC unroll 4
+    for (int first = 0; first < kWidth; first += kTogether) {
+      Vec<Real> totals[kTogether] = {}, own_squares[kTogether] = {};
       const auto add = [&](int64_t at, int64_t left) __attribute__((always_inline)) {
         const Vec<Real> own = load(x + at);
 #pragma GCC unroll 8
-        for (int i = 0; i < kRowsTogether; ++i) {
-          Vec<Real> v = load_some(pass.rows[first + i] + at, left);
-          if (kTerm == Term::kSquaredOffset) v = own - v;
-          totals[i] += v * (kTerm == Term::kProduct ? own : v);
+        for (int i = 0; i < kTogether; ++i) {
+          const Vec<Real> v = load_some(rows[first + i] + at, left);
+          totals[i] += kTerm == Term::kSquaredOffset ? (own - v) * (own - v) : own * v;
+          if (kBoth) own_squares[i] += v * v;
         }
       };
-      for (int64_t at = 0; at < whole; at += kStep) {
-#pragma GCC unroll 8
-        for (int line = 0; line < kMostLines; ++line)
-          if (line < lines) __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line));
-        ahead += 64 * lines;
-        add(at, kStep);
-      }
+      for (int64_t at = 0; at < whole; at += kStep) add(at, kStep);
       if (whole < width) add(whole, width - whole);
 #pragma GCC unroll 8
-      for (int i = 0; i < kRowsTogether; ++i) {
-        if constexpr (std::is_same_v<Real, double>)
-          partial[first + i] = to_floats({totals[i], Doubles{}});
-        else
-          partial[first + i] = totals[i];
-      }
+      for (int i = 0; i < kTogether; ++i)
+        partial[0][first + i] = narrow(totals[i]), partial[1][first + i] = narrow(own_squares[i]);
     }
-    pass.ahead = ahead;
-    return sum_each(partial);
+    if (kBoth) *squares = sum_each(partial[1]);
+    return sum_each(partial[0]);
   }
+
+  static NK_INLINE Floats narrow(Floats v) { return v; }
+  static NK_INLINE Floats narrow(Doubles v) { return to_floats({v, Doubles{}}); }
 
   const Problem& problem_;
   const int64_t width_, room_;

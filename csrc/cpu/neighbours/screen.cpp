@@ -1,5 +1,6 @@
 #include "cpu/neighbours/screen.h"
 
+#include <utility>
 #include <vector>
 
 #include "cpu/neighbours/kth_score.h"
@@ -30,7 +31,8 @@ class Worker {
         block_(block),
         ld_(block + 16),  // rows a power of two apart would share cache sets
         scorer_(screening.make_scorer(slots)),
-        refiner_(problem, block, guard),
+        most_measured_(std::min(block, 4 * problem.k + 256)),
+        refiner_(problem, most_measured_, guard),
         scores_(std::min(slots, screening.group) * ld_),
         listed_(ld_),
         listed_ids_(ld_),
@@ -72,15 +74,45 @@ class Worker {
     const int64_t count = round_up(size, 2 * kWidth);
     std::fill(scores + size, scores + count, kNaN);
     // Loose scores choose poorly, so more of them are tried.
-    const int64_t seeds = problem_.k * (screening_.sharpens ? 4 : 1);
-    if (query.limit == kInfinity && count > 8 * seeds + 64) {
-      const float pivot =
-          kth_score_bound(scores, count, seeds, listed_, round_up(2 * seeds + 8, 16));
-      const int64_t listed = list(scores, count, first, pivot);
-      for (int64_t i = 0; i < listed; ++i) scores[listed_ids_[i] - first] = kNaN;
-      settle(query, listed);
-    }
+    const int64_t groups = round_up(problem_.k * (screening_.sharpens ? 4 : 2), 2 * kWidth);
+    if (query.limit == kInfinity && count > 4 * groups)
+      settle(query, take_minima(scores, count, first, groups));
     settle(query, list(scores, count, first, query.limit));
+  }
+
+  // Moves the lowest score of each of `groups` interleaved groups to the list, and returns how many
+  // groups had one. Few of the k lowest share a group.
+  int64_t take_minima(float* scores, int64_t count, int64_t first, int64_t groups) {
+    float* minima = listed_;
+    int32_t* places = listed_ids_;
+    std::fill_n(minima, groups, kInfinity);
+    std::fill_n(places, groups, -1);
+    // A stretch at a time, so that each pass over it finds it in the first cache.
+    for (int64_t begin = 0, stretch = round_up(4096, groups); begin < count; begin += stretch) {
+      for (int64_t group = 0; group < groups; group += 2 * kWidth) {
+        Floats least[] = {load(minima + group), load(minima + group + kWidth)};
+        Ints where[] = {load_as<Ints>(places + group), load_as<Ints>(places + group + kWidth)};
+        Ints here = broadcast(static_cast<int32_t>(begin + group));
+        for (int64_t i = begin + group; i < std::min(count, begin + stretch); i += groups) {
+          for (int j = 0; j < 2; ++j) {
+            const Floats v = load(scores + i + j * kWidth);
+            where[j] = greater(where[j], (v < least[j]) ? here : broadcast(-1));
+            least[j] = lesser(v, least[j]);
+          }
+          here += static_cast<int32_t>(groups);
+        }
+        std::memcpy(minima + group, least, sizeof least);
+        std::memcpy(places + group, where, sizeof where);
+      }
+    }
+    int64_t size = 0;
+    for (int64_t group = 0; group < groups; ++group) {
+      if (places[group] < 0) continue;
+      const int64_t place = places[group] + group % (2 * kWidth);
+      minima[size] = std::exchange(scores[place], kNaN);
+      places[size++] = static_cast<int32_t>(first + place);
+    }
+    return size;
   }
 
   // Lists the scores that are at most `limit`, and returns how many there are.
@@ -127,14 +159,18 @@ class Worker {
     const double least_result = problem_.queries.dtype == DType::kFloat64
                                     ? std::numeric_limits<double>::min()
                                     : std::numeric_limits<float>::min();
-    query.limit =
-        highest_score(*query.ceiling, refiner_.merge({query.row, ids, count}), least_result);
+    for (int64_t done = 0; done < count; done += most_measured_) {
+      const double kth =
+          refiner_.merge({query.row, ids + done, std::min(most_measured_, count - done)});
+      query.limit = highest_score(*query.ceiling, kth, least_result);
+    }
   }
 
   const Problem& problem_;
   const Screening& screening_;
   const int64_t block_, ld_;
   const std::unique_ptr<Scorer> scorer_;
+  const int64_t most_measured_;
   Refiner refiner_;
   Buffer<float> scores_, listed_;
   Buffer<int32_t> listed_ids_, chosen_;

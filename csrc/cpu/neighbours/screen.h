@@ -21,7 +21,7 @@ class Scorer {
  public:
   virtual ~Scorer() = default;
 
-  // Gives `slot` to a query. Returns nothing if the query is unusable.
+  // Gives `slot` to a query; both count up one by one. Returns nothing if the query is unusable.
   virtual std::optional<Ceiling> start(int64_t slot, int64_t query) = 0;
 
   // Scores points [begin, end) for `count` slots from `slot` on, in rows that are `ld` apart.

@@ -3,6 +3,7 @@
 #include "cpu/neighbours/codes.h"
 #include "cpu/neighbours/duplicates.h"
 #include "cpu/neighbours/sets.h"
+#include "cpu/neighbours/sweep.h"
 
 namespace nk::neighbours {
 namespace {
@@ -27,14 +28,15 @@ void solve_distinct(const Problem& problem, int workers) {
   if (points <= kMostMeasured) return search_directly(problem, workers);
   if (suits_scan(problem)) return scan(problem, workers);
   if (problem.metric == Metric::kInnerProduct)
-    return Codes(problem.reference, problem.metric, nullptr, workers)
+    return Codes(problem.reference, problem.metric, problem.basis, workers)
         .search(problem, nullptr, workers);
+  if (problem.basis && sweep_projected(problem, workers)) return;
   // Building a tree costs as much as sweeping some thousands of queries.
   if (suits_tree(problem.reference, problem.metric, k) && (problem.self || queries >= 3000))
     return search_tree(
         problem, *build_tree(problem.reference, problem.metric, problem.job, workers), workers);
   // Scoring each pair once halves the arithmetic, but makes selection dearer.
-  if (problem.self && points >= 32 * workers && points * (width + 8) > 12000 * (k + 4))
+  if (problem.self && points >= 32 * workers && points * pair_cost(width) > 12000 * (k + 4))
     return sweep_self(problem, workers);
   sweep_reference(problem, workers);
 }
@@ -63,6 +65,7 @@ Problem whole(const Points& queries, const Points& points, bool self, Metric met
           distances.data,
           indices.as<int64_t>(),
           estimates ? estimates->data : nullptr,
+          nullptr,
           nullptr};
 }
 
@@ -81,10 +84,12 @@ constexpr double kBriefWork = 1e6;  // a search so short that it need not look a
 }  // namespace
 
 void search(const View& x, const std::optional<View>& reference, Metric metric,
-            const View& distances, const View& indices, const std::optional<View>& estimates,
-            Report report) {
+            const std::optional<View>& basis, const View& distances, const View& indices,
+            const std::optional<View>& estimates, Report report) {
   const View& y = reference ? *reference : x;
   Problem all = whole(Points(x), Points(y), !reference, metric, distances, indices, estimates);
+  std::optional<Basis> directions;
+  if (basis) all.basis = &directions.emplace(*basis);
   const int64_t sets = x.shape.size() > 2 ? x.shape[0] : 1;
   const int64_t queries = all.queries.count, points = all.reference.count;
   Job job(1.0 * sets * queries * points, std::move(report));
@@ -143,7 +148,8 @@ Index::Index(const View& reference, Metric metric, const std::optional<View>& ba
     : points_(reference), metric_(metric) {
   constexpr int64_t kUsualK = 10;
   const int workers = useful_workers(2.0 * points_.count * (points_.width + 32));
-  codes_ = std::make_shared<Codes>(points_, metric, basis ? &*basis : nullptr, workers);
+  if (basis) basis_ = std::make_shared<Basis>(*basis);
+  codes_ = std::make_shared<Codes>(points_, metric, basis_.get(), workers);
   if (copies_per_row(points_) > 4 * kUsualK) {
     for (const Copy& copy : find_copies(points_, workers)) earlier_copies_.push_back(copy.earlier);
   } else if (suits_tree(points_, metric, kUsualK)) {
@@ -151,11 +157,10 @@ Index::Index(const View& reference, Metric metric, const std::optional<View>& ba
   }
 }
 
-void Index::search(const std::optional<View>& x, const std::optional<View>& excluded,
-                   const View& distances, const View& indices, const std::optional<View>& estimates,
-                   Report report) const {
-  Problem problem =
-      whole(x ? Points(*x) : points_, points_, !x, metric_, distances, indices, estimates);
+void Index::search(const View& x, const std::optional<View>& excluded, const View& distances,
+                   const View& indices, Report report) const {
+  Problem problem = whole(Points(x), points_, false, metric_, distances, indices, std::nullopt);
+  problem.basis = basis_.get();
   const int64_t queries = problem.queries.count, k = problem.k;
   if (!queries) return;
   Job job(1.0 * queries * points_.count, std::move(report));
@@ -166,11 +171,10 @@ void Index::search(const std::optional<View>& x, const std::optional<View>& excl
   if (tree_ && suits_tree(points_, metric_, k))
     return search_tree(problem, *tree_, std::min(workers, useful_workers(200.0 * queries * k)));
   // Many queries repay packing as int16, whose scores leave fewer pairs to measure.
-  if (queries >= 256 && !codes_->is_projected() && metric_ != Metric::kInnerProduct)
+  if (queries >= (basis_ ? 1024 : 256) && metric_ != Metric::kInnerProduct)
     return solve(problem, workers);
   const Buffer<bool> surplus(earlier_copies_.size());
-  for (size_t i = 0; i < earlier_copies_.size(); ++i)
-    surplus[i] = earlier_copies_[i] >= k + problem.self;
+  for (size_t i = 0; i < earlier_copies_.size(); ++i) surplus[i] = earlier_copies_[i] >= k;
   codes_->search(problem, earlier_copies_.empty() ? nullptr : +surplus, workers);
 }
 

@@ -11,10 +11,11 @@ namespace nk::neighbours {
 using Report = std::function<void(double)>;
 
 // x is [B, N, D] and reference [B, M, D], or both lack the first axis. Their last stride is 1, and
-// the other tensors are contiguous. The dtype of x holds that of the reference.
+// the other tensors are contiguous. The dtype of x holds that of the reference. A basis, [D,
+// directions] of float32 with orthonormal columns, may make a search of one set faster.
 void search(const View& x, const std::optional<View>& reference, Metric metric,
-            const View& distances, const View& indices, const std::optional<View>& estimates,
-            Report report);
+            const std::optional<View>& basis, const View& distances, const View& indices,
+            const std::optional<View>& estimates, Report report);
 
 // x is [N, D] and reference [M, D]. Each row of `ranges` is a set: where its queries begin and end,
 // and where its points do.
@@ -34,14 +35,14 @@ class Index {
  public:
   Index(const View& reference, Metric metric, const std::optional<View>& basis);
 
-  // Without `x`, each row searches the others. `excluded` is [M] booleans.
-  void search(const std::optional<View>& x, const std::optional<View>& excluded,
-              const View& distances, const View& indices, const std::optional<View>& estimates,
-              Report report) const;
+  // `excluded` is [M] booleans.
+  void search(const View& x, const std::optional<View>& excluded, const View& distances,
+              const View& indices, Report report) const;
 
  private:
   Points points_;
   Metric metric_;
+  std::shared_ptr<const Basis> basis_;
   std::shared_ptr<const Codes> codes_;
   std::shared_ptr<const Tree> tree_;     // only if the points have few features
   std::vector<int32_t> earlier_copies_;  // of each point, only if many have some
@@ -51,9 +52,10 @@ constexpr int64_t kMostTreeFeatures = 16;
 
 void search_directly(const Problem& problem, int workers);
 void scan(const Problem& problem, int workers);
-// These three take no inner products.
+// These take no inner products.
 void sweep_self(const Problem& problem, int workers);
 void sweep_reference(const Problem& problem, int workers);
+bool sweep_projected(const Problem& problem, int workers);  // false if it declines
 void search_tree(const Problem& problem, const Tree& tree, int workers);
 
 std::shared_ptr<const Tree> build_tree(const Points& points, Metric metric, Job* job, int workers);

@@ -38,8 +38,25 @@ void Shortlists::lower_limit(int64_t slot, float distance) {
 
 void Shortlists::seed(int64_t slot, const float* scores, int64_t count, int32_t first,
                       const int32_t* ids, Refiner& refiner) {
-  const float kth = kth_score_bound(scores, count, k_, scores_ + slot * ld_, capacity_);
-  lower_limit(slot, owners_[slot].bound.farthest(kth));
+  float* kept = scores_ + slot * ld_;
+  // The k-th of the minima of disjoint groups bounds the k-th of all the scores.
+  const int64_t groups = capacity_;
+  float kth;
+  if (count <= 3 * groups) {
+    kth = kth_score(scores, count, k_, k_ / 8);
+  } else {
+    const Floats none = broadcast(kInfinity);
+    for (int64_t group = 0; group < groups; group += kWidth) {
+      Floats least[4] = {none, none, none, none};
+      int64_t i = group;
+      for (; i + 3 * groups < count; i += 4 * groups)
+        for (int j = 0; j < 4; ++j) least[j] = lesser(load(scores + i + j * groups), least[j]);
+      for (; i < count; i += groups) least[0] = lesser(load(scores + i), least[0]);
+      store(kept + group, lesser(lesser(least[0], least[1]), lesser(least[2], least[3])));
+    }
+    kth = kth_score(kept, groups, k_, k_ / 8);
+  }
+  limit_to(slot, kth);
   sift(slot, scores, count, first, ids, refiner);
 }
 
@@ -82,7 +99,7 @@ void Shortlists::thin(int64_t slot, int64_t surplus) {
   int32_t* ids = ids_ + slot * ld_;
   const int64_t count = counts_[slot];
   store(scores + count, broadcast(kNaN));
-  lower_limit(slot, owners_[slot].bound.farthest(kth_score(scores, count, k_, surplus)));
+  limit_to(slot, kth_score(scores, count, k_, surplus));
   counts_[slot] = static_cast<int32_t>(keep_at_most(scores, ids, count, limits_[slot]));
 }
 

@@ -34,6 +34,16 @@ class Shortlists {
     if (__builtin_expect(count >= capacity_, 0)) make_room(slot, refiner);
   }
 
+  // Notes that k of the query's points, listed or not, have at most this score.
+  void limit_to(int64_t slot, float score) {
+    lower_limit(slot, owners_[slot].bound.farthest(score));
+  }
+
+  // Brings the limit down to what the list so far allows.
+  void tighten(int64_t slot) {
+    if (counts_[slot] > k_ + k_ / 8) thin(slot, k_ / 16);
+  }
+
   // Hands the survivors of slots [begin, end) to the exact stage.
   void finish(int64_t begin, int64_t end, Refiner& refiner);
 

@@ -1,10 +1,12 @@
-// What the two searches that score every pair have in common.
+// What the searches that score every pair have in common.
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "cpu/neighbours/score_tile.h"
 #include "cpu/neighbours/shortlists.h"
+#include "cpu/threads.h"
 
 namespace nk::neighbours {
 
@@ -13,6 +15,48 @@ inline int64_t block_size(int64_t width) {
   const int64_t fitting = (384 << 10) / (2 * width + 8);
   return std::clamp<int64_t>(fitting - fitting % 64, 64, 512);
 }
+
+// What scoring a pair costs beside selecting, in features scored with VNNI.
+inline int64_t pair_cost(int64_t width) { return (width + 8) * (has_vnni() ? 1 : 2); }
+
+struct Rows {
+  int64_t begin, end;
+};
+
+// The rows of a self-search, cut into whole tiles. A task owns one or two whole spans, because
+// lists that move between cores cost more than the arithmetic.
+class Spans {
+ public:
+  Spans(int64_t rows, int workers)
+      : rows_(rows),
+        count_(round_up(ceil_div(rows, kMostInSpan), 2 * workers)),
+        size_(round_up(ceil_div(rows, count_), kTileColumns)) {}
+
+  int64_t count() const { return count_; }
+  int64_t size() const { return size_; }
+  Rows operator[](int64_t span) const {
+    return {std::min(rows_, span * size_), std::min(rows_, (span + 1) * size_)};
+  }
+
+  // Calls body(earlier, later, worker) for each pair of spans, as a round-robin tournament: a
+  // round's pairs share no span, so the locks are seldom contended.
+  template <class Body>
+  void each_pair(int workers, Body body) const {
+    std::vector<std::mutex> locks(count_);
+    const int64_t rounds = count_ - 1, pairs = count_ / 2;
+    parallel_tasks(rounds * pairs, workers, [&](int64_t task, int worker) {
+      const int64_t round = task / pairs, pair = task % pairs, one = (round + pair) % rounds;
+      const int64_t other = pair ? (round + rounds - pair) % rounds : rounds;
+      const std::scoped_lock lock(locks[one], locks[other]);
+      body((*this)[std::min(one, other)], (*this)[std::max(one, other)], worker);
+    });
+  }
+
+ private:
+  static constexpr int64_t kMostInSpan = 4096;
+
+  int64_t rows_, count_, size_;
+};
 
 // A worker's scratch memory.
 struct Sweeper {

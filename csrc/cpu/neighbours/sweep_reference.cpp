@@ -38,7 +38,7 @@ class Worker {
         sweeper_(problem, plan.seeded, plan.block, guard),
         queries_(plan.shared ? 0 : plan.batch, problem.queries.width),
         points_(std::max(plan.seeded, plan.block), problem.queries.width),
-        lists_(problem, quantiser, Panels::error(problem.queries.width),
+        lists_(problem, quantiser, Panels::error(quantiser, problem.queries.width),
                plan.seeded == plan.part ? std::min(kTurn, plan.batch) : plan.batch) {}
 
   // Searches points [begin, end) for `rows` queries from `query` on.
@@ -98,7 +98,7 @@ class Worker {
 
 void sweep_reference(const Problem& problem, int workers) {
   const Plan plan(problem, workers);
-  const Quantiser quantiser(problem.reference, problem.metric);
+  const Quantiser quantiser(problem);
   const int64_t queries = problem.queries.count;
   const bool whole = plan.parts == 1;
   std::mutex guard;

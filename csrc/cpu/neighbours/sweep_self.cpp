@@ -1,8 +1,7 @@
 // A self-search that scores each pair once, for the queries at both ends.
 //
 // The rows are cut into spans, and those into groups. A group is scored against itself in full, to
-// seed its lists. A task owns one or two whole spans, because lists that move between cores cost
-// more than the arithmetic.
+// seed its lists.
 #include <vector>
 
 #include "cpu/neighbours/search.h"
@@ -20,29 +19,24 @@ class SelfSweep {
         width_(problem.queries.width),
         workers_(workers),
         block_(block_size(width_)),
-        spans_(round_up(ceil_div(count_, kMostInSpan), 2 * workers)),
-        span_(round_up(ceil_div(count_, spans_), kTileColumns)),
-        quantiser_(problem.queries, problem.metric),
+        spans_(count_, workers),
+        quantiser_(problem),
         panels_(count_, width_),
-        lists_(problem, quantiser_, Panels::error(width_), round_up(count_, kTileColumns)) {
+        lists_(problem, quantiser_, Panels::error(quantiser_, width_),
+               round_up(count_, kTileColumns)) {
     // Seeding scores each pair twice but selects faster; the costs balance near this size.
-    const int64_t wanted = std::max<int64_t>(128, 10000 * (problem.k + 4) / (width_ + 8));
-    group_ = round_up(ceil_div(span_, ceil_div(span_, wanted)), kTileColumns);
+    const int64_t wanted = std::max<int64_t>(128, 10000 * (problem.k + 4) / pair_cost(width_));
+    group_ = round_up(ceil_div(spans_.size(), ceil_div(spans_.size(), wanted)), kTileColumns);
     for (int i = 0; i < workers; ++i) sweepers_.emplace_back(problem, group_, block_);
     std::fill(lists_.limits() + count_, lists_.limits() + round_up(count_, kTileColumns), 0.f);
   }
 
   void run() {
-    parallel_tasks(spans_, workers_,
-                   [&](int64_t span, int worker) { search_within(rows(span), sweepers_[worker]); });
-    // A round-robin tournament: a round's pairs share no span, so the locks are seldom contended.
-    std::vector<std::mutex> locks(spans_);
-    const int64_t rounds = spans_ - 1, pairs = spans_ / 2;
-    parallel_tasks(rounds * pairs, workers_, [&](int64_t task, int worker) {
-      const int64_t round = task / pairs, pair = task % pairs, one = (round + pair) % rounds;
-      const int64_t other = pair ? (round + rounds - pair) % rounds : rounds;
-      const std::scoped_lock lock(locks[one], locks[other]);
-      sweep(rows(std::min(one, other)), rows(std::max(one, other)), sweepers_[worker]);
+    parallel_tasks(spans_.count(), workers_, [&](int64_t span, int worker) {
+      search_within(spans_[span], sweepers_[worker]);
+    });
+    spans_.each_pair(workers_, [&](Rows left, Rows right, int worker) {
+      sweep(left, right, sweepers_[worker]);
     });
     const int64_t batch = std::min(Refiner::kMostTogether, ceil_div(count_, workers_));
     parallel_tasks(ceil_div(count_, batch), workers_, [&](int64_t task, int worker) {
@@ -53,16 +47,6 @@ class SelfSweep {
   }
 
  private:
-  static constexpr int64_t kMostInSpan = 4096;
-
-  struct Rows {
-    int64_t begin, end;
-  };
-
-  Rows rows(int64_t span) const {
-    return {std::min(count_, span * span_), std::min(count_, (span + 1) * span_)};
-  }
-
   void search_within(Rows span, Sweeper& sweeper) {
     Refiner::open(problem_, span.begin, span.end);
     for (int64_t begin = span.begin; begin < span.end; begin += group_) {
@@ -104,7 +88,8 @@ class SelfSweep {
   const Problem& problem_;
   const int64_t count_, width_;
   const int workers_;
-  const int64_t block_, spans_, span_;
+  const int64_t block_;
+  const Spans spans_;
   int64_t group_;
   const Quantiser quantiser_;
   Panels panels_;

@@ -1,12 +1,15 @@
-"""Each function also takes one set of points without the axis of sets."""
+"""Each function also takes one set of points without the axis of sets, and a search takes the
+NumPy arrays that `ops/shortcut.py` lets through."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ndsgd_kernels.backends.cpu import native
 from ndsgd_kernels.backends.cpu.basis import may_repay_a_basis, strong_directions
+from ndsgd_kernels.common.arrays import as_tensor
 from ndsgd_kernels.common.precision import accumulator
 from ndsgd_kernels.common.progress import report
 
@@ -14,20 +17,18 @@ NATIVE_METRICS = True
 
 
 def knn(
-    x: Tensor, reference: Tensor | None, k: int, metric: str, estimates: Tensor | None = None
+    x: Tensor, reference: Tensor | None, k: int, metric: str, estimates: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """Also fills `estimates`, if given, with the Hill estimates."""
-    x, reference, found = _dense_rows(x), _dense_rows(reference), _empty_results(x, k)
+    """Also fills `estimates`, if given, with the Hill estimates. If that or `x` is an array, so are
+    the results."""
+    as_arrays = type(x) is np.ndarray or type(estimates) is np.ndarray
+    x, reference, found = _dense_rows(x), _dense_rows(reference), _empty_results(x, k, as_arrays)
     y = x if reference is None else reference
+    basis = None
     if may_repay_a_basis(x, y):
-        rows = y.flatten(0, -2)
-        share = 0.5 if reference is None and metric != "inner_product" else 1
-        basis = strong_directions(rows, metric, k, x.shape[-2], share)
-        if basis is not None:
-            index = native().Index(rows, metric, basis)
-            index.search(None if reference is None else x, None, *found, estimates, report)
-            return found
-    native().search(x, reference, metric, *found, estimates, report)
+        rows = as_tensor("reference", y).flatten(0, -2)
+        basis = strong_directions(rows, metric, k, x.shape[-2], is_self=reference is None)
+    native().search(x, reference, metric, basis, *found, estimates, report)
     return found
 
 
@@ -48,9 +49,9 @@ class Packed:
         self._index = native().Index(reference, metric, strong_directions(reference, metric))
 
     def search(self, x: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
-        found = _empty_results(x, k)
+        found = _empty_results(x, k, type(x) is np.ndarray)
         exclude = None if exclude is None else exclude.contiguous()
-        self._index.search(_dense_rows(x), exclude, *found, None, report)
+        self._index.search(_dense_rows(x), exclude, *found, report)
         return found
 
 
@@ -62,7 +63,7 @@ def knn_backward(
     indices: Tensor,
     to_reference: bool,
     metric: str,
-    estimates: Tensor | None = None,
+    estimates: Any = None,
 ) -> tuple[Tensor, Tensor]:
     """If `estimates` is given, `grad` is for them."""
     to_x = x.new_empty(*x.shape)
@@ -72,20 +73,27 @@ def knn_backward(
         _dense_rows(x),
         _dense_rows(reference),
         metric,
-        estimates,
-        distances.contiguous(),
-        indices.contiguous(),
+        _contiguous(estimates),
+        _contiguous(distances),
+        _contiguous(indices),
         to_x,
         to_y if to_reference else None,
     )
     return to_x, to_y
 
 
-def _empty_results(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _empty_results(x: Any, k: int, as_arrays: bool = False) -> tuple[Any, Any]:
     *rows, _ = x.shape
+    if as_arrays:
+        return np.empty((*rows, k), "d" if x.itemsize == 8 else "f"), np.empty((*rows, k), np.int64)
     distances = x.new_empty(*rows, k, dtype=accumulator(x.dtype))
     return distances, x.new_empty(*rows, k, dtype=torch.int64)
 
 
+def _contiguous(saved: Any) -> Any:
+    return saved.contiguous() if isinstance(saved, Tensor) else saved
+
+
 def _dense_rows(points: Any) -> Any:
-    return points if points is None or points.stride(-1) == 1 else points.contiguous()
+    is_dense = points is None or type(points) is np.ndarray or points.stride(-1) == 1
+    return points if is_dense else points.contiguous()
