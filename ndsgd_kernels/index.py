@@ -162,12 +162,27 @@ class Index(Stateful):
         return mask.to(self._reference.device)
 
     def _search(self, x: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        plain = search.is_unobserved(x, None) and not routing.is_transformed()
-        if self._packed and plain and search.kernels("knn", x.device) is self._kernels:
-            return self._packed.search(x, k, mask)
+        if (
+            self._packed
+            and not _is_recorded(x)
+            and search.kernels("knn", x.device) is self._kernels
+        ):
+            return self._packed.search(x.resolve_neg(), k, mask)
         y = (
             self._reference
             if mask is None
             else self._reference.masked_fill(mask[:, None], math.nan)
         )
         return find(x, y, k, self.metric)
+
+
+def _is_recorded(x: Tensor) -> bool:
+    """Whether autograd, a compiler, a tracer or a subclass must see the search as an op."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or shortcut.needs_graph(x, None)
+        or routing.is_transformed()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )

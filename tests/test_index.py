@@ -84,6 +84,14 @@ def test_several_threads_at_once():
     assert_same(results, [index.search(x, 7) for x in batches])
 
 
+def test_inference_mode_searches_the_packed_rows(monkeypatch):
+    x, y = torch.randn(4, 3), torch.randn(40, 3)
+    expected = nk.knn(x, 2, y)
+    monkeypatch.delattr(index_module, "find")
+    with torch.inference_mode():
+        assert_same(nk.Index(y).search(x + 0, 2), expected)
+
+
 def test_queries_get_gradients():
     x, y = torch.randn(4, 3, requires_grad=True), torch.randn(40, 3)
     found = nk.Index(y).search(x, 2), nk.knn(x, 2, y)

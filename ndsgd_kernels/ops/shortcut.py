@@ -21,7 +21,7 @@ ARRAY_DTYPES = frozenset(map(np.dtype, "efd"))
 
 
 def applies(x: Any, reference: Any, k: Any, batched: Any, metric: Any) -> bool:
-    """Whether these arguments of `knn` are valid as they stand, and only autograd may be watching."""
+    """Whether these arguments of `knn` are valid as they are, and at most autograd is watching."""
     if torch.compiler.is_compiling() or not _is_plain(x):
         return False
     shape = points = x.shape
@@ -37,7 +37,8 @@ def applies(x: Any, reference: Any, k: Any, batched: Any, metric: Any) -> bool:
         and (len(shape) == 2 or points[0] == shape[0])
         and 0 not in shape
         and type(k) is int
-        and 0 < k <= points[-2] - (reference is None) < MAX_ROWS > shape[-2]
+        and 0 < k <= points[-2] - (reference is None)
+        and max(shape[-2], points[-2]) <= MAX_ROWS
         and metric in METRICS
         and backends.kernels("knn", CPU) is cpu_kernels
     )
