@@ -1,22 +1,31 @@
-"""The share of an epoch spent on data, and the suspects' ranking beside cleanlab's."""
+"""The command beside its peers: accuracy, the suspects' ranking, embedding, and data handling.
 
+NDSGD_DATA names a folder with MNIST/, cifar10n-worst.npz and cifar10n-worst-dinov2.npz.
+"""
+
+import json
 import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedKFold
 
 import ndsgd_kernels as nk
+from ndsgd_kernels.train.cli import main
 from ndsgd_kernels.train.config import Config
 from ndsgd_kernels.train.data import read_source
 from ndsgd_kernels.train.data.arrays import from_arrays
 from ndsgd_kernels.train.data.samples import Notes
 from ndsgd_kernels.train.data.source import assemble
 from ndsgd_kernels.train.dataset import encoded
+from ndsgd_kernels.train.encoding.hub import IMAGE_ENCODER
 from ndsgd_kernels.train.launch import World
 from ndsgd_kernels.train.noise import prepare
 from ndsgd_kernels.train.review.findings import judge_network
@@ -33,6 +42,7 @@ NOISY_SETS = {
     "mnist": Config("MNIST", model="mlp", train_size=10_000, noise=0.4),
     "cifar10n": Config("cifar10n-worst.npz", model="cnn-small", train_size=10_000, epochs=15),
 }
+needs_data = pytest.mark.skipif("NDSGD_DATA" not in os.environ, reason="NDSGD_DATA is not set")
 
 
 @pytest.mark.parametrize(("config", "shape", "dtype"), EPOCHS.values(), ids=EPOCHS)
@@ -72,7 +82,7 @@ def out_of_fold_probabilities(config, data):
     return probabilities
 
 
-@pytest.mark.skipif("NDSGD_DATA" not in os.environ, reason="NDSGD_DATA names no data folder")
+@needs_data
 @pytest.mark.parametrize("config", NOISY_SETS.values(), ids=NOISY_SETS)
 def test_suspects(config, capsys):
     rank = pytest.importorskip("cleanlab.rank")
@@ -94,3 +104,56 @@ def test_suspects(config, capsys):
     with capsys.disabled():
         print("\nArea under the ROC curve:", *(f"{name} {a:.4f};" for name, a in areas.items()))
     assert areas["auto"] > areas["cleanlab"]
+
+
+def write_photos(folder, **counts):
+    """The first images of CIFAR-10 as files, in the folders of the crowd's labels."""
+    arrays = dict(np.load(Path(os.environ["NDSGD_DATA"], "cifar10n-worst.npz")))
+    for split, count in counts.items():
+        for number in range(count):
+            place = folder / split / arrays["classes"][arrays[f"y_{split}"][number]]
+            place.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(arrays[f"x_{split}"][number]).save(place / f"{number:05d}.png")
+    return folder
+
+
+@needs_data
+@pytest.mark.parametrize(("kind", "target"), [("photos", 0.9), ("features", 0.963)])
+def test_accuracy(kind, target, tmp_path, capsys):
+    path = Path(os.environ["NDSGD_DATA"], "cifar10n-worst-dinov2.npz")
+    if kind == "photos":
+        path = write_photos(tmp_path / "photos", train=1500, test=500)
+    main(["train", "--data", str(path), "--out", str(tmp_path / "run")])
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    config = Config(str(path))
+    data = encoded(read_source(config), config)
+    (x, y), test = (
+        (torch.nn.functional.normalize(split.x).numpy(), split.y.numpy())
+        for split in (data.train, data.test)
+    )
+    cleaned = pytest.importorskip("cleanlab.classification").CleanLearning(
+        LogisticRegression(max_iter=300), seed=0, find_label_issues_kwargs={"n_jobs": 1}
+    )
+    peers = {"logistic regression": LogisticRegression(max_iter=300), "cleanlab": cleaned}
+    scores = {name: peer.fit(x, y).score(*test) for name, peer in peers.items()}
+    scores |= {"ours": summary["final_test_accuracy"], "noise": summary["estimated_noise_rate"]}
+    with capsys.disabled():
+        print(f"\n{kind}:", *(f"{name} {score:.2%};" for name, score in scores.items()))
+    assert scores["ours"] > target
+
+
+@needs_data
+def test_embedding(race, tmp_path, monkeypatch):
+    from transformers import pipeline
+
+    config = Config(str(write_photos(tmp_path / "photos", train=48)))
+    files = [str(file) for file in tmp_path.rglob("*.png")]
+
+    def ours():
+        monkeypatch.setenv("NDSGD_CACHE", tempfile.mkdtemp(dir=tmp_path))
+        encoded(read_source(config), config)
+
+    def theirs():
+        pipeline("image-feature-extraction", IMAGE_ENCODER, pool=True)(files, batch_size=8)
+
+    race("embedding 48 photos", ours, {"transformers' pipeline": theirs})

@@ -74,7 +74,7 @@ class Classifier:
         read = read_new(samples, texts, self.encoding, notes)
         # Leaving a sample out would put the answers out of step with the questions.
         if notes.unread:
-            raise InputError("\n".join(["some samples cannot be read", *notes.lines()]))
+            raise notes.error("some samples cannot be read")
         for line in notes.lines():
             warnings.warn(line, stacklevel=2)
         return self.probabilities_of(read)

@@ -30,6 +30,7 @@ class Config:
     dataset: str | None = _option(None, str, "which of a root's data sets", choices=DATASETS)
     download: bool = _option(False, bool, "let torchvision fetch --dataset into --data")
     label: str = _option("label", str, "the table's column of labels")
+    columns: tuple[str, ...] = _option((), str, "the table's inputs; else all that look useful")
     ignore: tuple[str, ...] = _option((), str, "columns of the table to leave out")
     images: str | None = _option(None, str, "folder that the table's image paths start from")
     unlabelled: tuple[str, ...] = _option((), str, "further labels that mean 'no label'")
@@ -51,7 +52,7 @@ class Config:
     batch_size: int = _option(128, int, "samples per step over all ranks: NDSGD's G", least=1)
     optimizer: str = _option("adam", str, "sgd has momentum 0.9", choices=("adam", "sgd"))
     lr: float | None = _option(
-        None, float, "adam: 0.0005, sgd: 0.1; ×4 if linear, ÷10 to fine-tune", above=0, most=1e6
+        None, float, "by the optimizer and the model; usually 0.0005", above=0, most=1e6
     )
     lr_drops: tuple[int, ...] = _option((), int, "epochs after which the rate falls tenfold")
     weight_decay: float = _option(0.0, float, "L2 penalty", least=0, most=1e6)
@@ -93,7 +94,9 @@ class Config:
 
     @property
     def base_lr(self) -> float:
-        return self.lr or {"adam": 5e-4, "sgd": 0.1}[self.optimizer] / (10 if self.fine_tune else 1)
+        # Adam at 5e-5 gave DINOv2 twice the training loss that 1e-5 did.
+        rates = {"adam": 1e-5, "sgd": 1e-3} if self.fine_tune else {"adam": 5e-4, "sgd": 0.1}
+        return self.lr or rates[self.optimizer]
 
     def seed_for(self, *purpose: object) -> int:
         """A seed for each use, so that the subset, the noise and the order are unrelated."""

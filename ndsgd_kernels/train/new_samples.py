@@ -50,13 +50,13 @@ def read_new(
     if absent := [path for path in paths if not path.exists()]:
         advice = "; pass a string to label as a text" if holds == "text" else ""
         raise InputError(f"{some(absent)} does not exist{advice}")
-    if (
-        is_tabular
-        and len(paths) == 1
-        and paths[0].suffix.lower() in sheets.SUFFIXES + sheets.WORKBOOKS
-    ):
+    is_table = len(paths) == 1 and paths[0].suffix.lower() in sheets.SUFFIXES + sheets.WORKBOOKS
+    if is_tabular and is_table:
         frame = sheets.read_sheet(paths[0], _columns(encoding), encodings)
         return _rows(frame, encoding, images or paths[0].parent, notes)
+    if holds == "text" and is_table:
+        cells = sheets.read_sheet(paths[0], ["text"], encodings)["text"]
+        return text_samples(as_strings(cells).tolist(), cells.index.to_numpy())
     if holds == "array" and len(paths) == 1 and paths[0].suffix.lower() in (".npy", ".npz"):
         return _array(read_inputs(paths[0]))
     if holds not in ("images", "text"):
@@ -116,5 +116,5 @@ def _check_numbers(column: Column, cells: pd.Series, spelling: str) -> None:
 def _counted(samples: Samples, readable: np.ndarray, notes: Notes) -> Samples:
     notes.unread += int((~readable).sum())
     if not len(samples):
-        raise InputError("\n".join(["there is no sample to label", *notes.lines()]))
+        raise notes.error("there is no sample to label")
     return samples

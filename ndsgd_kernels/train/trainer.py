@@ -21,7 +21,7 @@ from ndsgd_kernels.train.models import build_fine_tuned, build_model
 
 CRITICAL_SAMPLES = 500
 # A new head must learn in the few steps that leave an encoder nearly as it was.
-HEAD_SPEEDUP = 40
+HEAD_SPEEDUP = {"adam": 200, "sgd": 10}
 # A lone linear layer bears a higher rate, which was worth 4 points on 300 noisy samples.
 PROBE_SPEEDUP = 4
 
@@ -42,7 +42,9 @@ class Trainer:
         x, labels, classes = data.train.x, data.train.y.to(world.device), len(data.classes)
         self.model_name = _model_name(config, data)
 
-        is_probe = self.model_name == "linear" and not config.fine_tune
+        is_probe = (
+            self.model_name == "linear" and config.optimizer == "adam" and not config.fine_tune
+        )
         self.base_lr = config.lr or config.base_lr * (PROBE_SPEEDUP if is_probe else 1)
 
         torch.backends.cudnn.deterministic = True  # A resumed run must repeat an unbroken one.
@@ -178,7 +180,7 @@ def _new_model(name: str, data: Dataset) -> nn.Sequential:
 def _optimizer(config: Config, model: nn.Sequential) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [{"params": model.parameters()}]
     if config.fine_tune:
-        head = {"params": model[-1].parameters(), "speedup": HEAD_SPEEDUP}
+        head = {"params": model[-1].parameters(), "speedup": HEAD_SPEEDUP[config.optimizer]}
         groups = [{"params": model[0].parameters()}, head]
     shared: dict[str, Any] = {"lr": config.base_lr, "weight_decay": config.weight_decay}
     if config.optimizer == "sgd":

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from ndsgd_kernels.train import InputError, run_folder
+from ndsgd_kernels.train.classifier import Classifier
 from ndsgd_kernels.train.cli import main
 from tests.train.files import put, read, rows_of, save_rows
 from tests.train.test_run import interrupt
@@ -156,6 +157,9 @@ def test_predict_prints_a_table(ndsgd, no_plots, posts, tmp_path, capsys):
     ]
     assert rows[0]["probability"] == rows[0]["p(space)"]
     assert float(rows[0]["p(food)"]) + float(rows[0]["p(space)"]) == pytest.approx(1, abs=1e-3)
+
+    rows = put(tmp_path / "rows.csv", "id,Text\n7,comet star\n8,apple soup\n")
+    assert Classifier.load(tmp_path / "run").predict(rows) == ["space", "food"]
 
     put(posts / "test/photo.png", b"\0")
     main([*predict, str(posts / "test"), "--out", str(tmp_path / "new.csv")])

@@ -141,6 +141,8 @@ def test_columns_that_give_the_label_away_are_left_out(tmp_path, frame):
     file = put(tmp_path / "a.csv", frame.assign(label_id=frame.label == "heavy").to_csv())
     source = read(file, ignore=["Note"])
     assert [c.name for c in source.samples.columns] == ["weight", "age", "colour", "bought"]
+    chosen = read(file, columns=["serial", "id"]).samples.columns
+    assert [(c.name, c.kind) for c in chosen] == [("id", "number"), ("serial", "text")]
     with pytest.raises(InputError, match="--ignore names nite"):
         read(file, ignore=["nite"])
 

@@ -24,9 +24,10 @@ CHINESE = "今天天气很好,我们一起去公园散步吧。"
         (CHINESE, "gb18030"),
         ("plain words " * 20_000 + "café", "utf-8"),
         ("x = ~{a1b2~} +AGE-", "ascii"),
+        ("_\bu_\bn_\bderlined", "ascii"),
         ("", "ascii"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_text_as_editors_save_it(tmp_path, text, encoding):
     assert read_text(put(tmp_path / "a.txt", text.encode(encoding))) == text

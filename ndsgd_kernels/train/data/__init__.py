@@ -15,7 +15,7 @@ from ndsgd_kernels.train.data.tables import NoLabels, read_tables, split_files
 
 __all__ = ["Source", "read_source"]
 
-TABLE_OPTIONS = ("label", "ignore", "images")
+TABLE_OPTIONS = ("label", "columns", "ignore", "images")
 
 
 def read_source(config: Config, scored: bool = True) -> Source:

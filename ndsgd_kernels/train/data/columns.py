@@ -37,9 +37,21 @@ def as_strings(cells: pd.Series) -> pd.Series:
     return cells.astype(object).where(cells.notna(), "").astype(str).str.strip()
 
 
+def plain_numbers(cells: pd.Series) -> pd.Series:
+    """The cells as floats if all are plainly written ones, which spares them the slower parsing."""
+    try:
+        return cells.where(cells != "").astype(np.float64)
+    except ValueError:
+        return cells
+
+
+def _is_typed_number(cells: pd.Series) -> bool:
+    return cells.dtype.kind in "iuf"
+
+
 def kind_of(cells: pd.Series) -> Kind | None:
     """What the cells hold; None if they are identifiers or nothing that a model could use."""
-    if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells):
+    if _is_typed_number(cells):
         return "number"
     if isinstance(first := next(iter(cells.dropna()), ""), np.ndarray | dict | bytes):
         return "array" if isinstance(first, np.ndarray) and first.dtype.kind in "uif" else None
@@ -79,7 +91,7 @@ def read_column(
     if kind == "array":
         with reading(f"the lists in column {name!r}"):
             return Column(name, kind, to_inputs(np.stack(cells.tolist()), f"column {name!r}"))
-    if kind == "number" and pd.api.types.is_numeric_dtype(cells):
+    if kind == "number" and _is_typed_number(cells):
         values = cells.to_numpy(np.float64, na_value=np.nan)
         return Column(name, kind, np.where(np.isfinite(values), values, np.nan), ".")
     cells = as_strings(cells)
@@ -118,7 +130,7 @@ def cell_digests(cells: pd.Series, decimal: str) -> np.ndarray:
     """64 bits for each cell, which stay the same when a spreadsheet respells its number."""
     if isinstance(next(iter(cells), None), np.ndarray):
         return digests(np.asarray(cell).tobytes() for cell in cells)
-    if pd.api.types.is_float_dtype(cells):
+    if _is_typed_number(cells):
         return cells.to_numpy(np.float64, na_value=np.nan)
     codes, distinct = pd.factorize(as_strings(cells))
     short = pd.Series(distinct).where(distinct.str.len() < SENTENCE, "")

@@ -43,9 +43,7 @@ def read_folders(root: Path, config: Config, notes: Notes) -> Labelled:
         )
     splits, labels = (objects(part)[readable] for part in zip(*placed.values(), strict=True))
     if lost := sorted({label for _, label in placed.values()} - set(labels)):
-        raise InputError(
-            "\n".join([f"no file of {some(lost)} in {root} is readable", *notes.lines()])
-        )
+        raise notes.error(f"no file of {some(lost)} in {root} is readable")
     return Labelled(samples, labels, splits)
 
 

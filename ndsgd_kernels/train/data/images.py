@@ -39,26 +39,27 @@ class Picture(NamedTuple):
 
 def survey(files: Sequence[Path], notes: Notes) -> list[Picture | None]:
     """Decode each file once, so that all damaged ones are known before any slow work starts."""
-    cache, pictures = Cache("pictures-1"), []
+    cache = Cache("pictures-1")
+    pictures: list[Picture | None] = []
     with (
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
         progress_bar(total=len(files), desc="Reading", unit="image", delay=2) as progress,
     ):
         for start in range(0, len(files), SURVEY_BATCH):
             batch = files[start : start + SURVEY_BATCH]
-            digests = list(pool.map(_file_digest, batch))
-            known = cache.get(filter(None, digests))
-            new = {d: file for d, file in zip(digests, batch, strict=True) if d and d not in known}
-            facts = zip(new, pool.map(_facts, new.values()), strict=True)
-            found = {d: fact for d, fact in facts if fact}
-            cache.put(found)
-            known |= found
-            for file, key in zip(batch, digests, strict=True):
-                if key not in known:
-                    notes.skip("damaged images" if key else "images that cannot be opened", [file])
-                pictures.append(
-                    Picture(file, key, *json.loads(known[key])) if key in known else None
-                )
+            keys = list(pool.map(_file_digest, batch))
+            known = cache.get(keys)
+            new = {key: file for key, file in zip(keys, batch, strict=True) if key not in known}
+            found = dict(zip(new, pool.map(_facts, new.values()), strict=True))
+            readable = {key: facts for key, facts in found.items() if isinstance(facts, bytes)}
+            cache.put(readable)
+            known |= readable
+            for file, key in zip(batch, keys, strict=True):
+                if key in known:
+                    pictures.append(Picture(file, key, *json.loads(known[key])))
+                else:
+                    pictures.append(None)
+                    notes.skip(str(found[key]), [file])
             progress.update(len(batch))
     return pictures
 
@@ -75,15 +76,20 @@ def _file_digest(file: Path) -> int:
         return 0
 
 
-def _facts(file: Path) -> bytes | None:
+def _facts(file: Path) -> bytes | str:
+    """The last fields of its `Picture` as JSON, or else the kind of fault."""
     try:
         with Image.open(file, formats=FORMATS) as image:
             size, is_grey = image.size, image.mode != "P" and Image.getmodebase(image.mode) == "L"
             image.draft(None, (1, 1))
             values = _deep_values(image, file)
             image.load()
+    except (FileNotFoundError, IsADirectoryError, PermissionError):
+        return "images that are missing or cannot be opened"
+    except Image.DecompressionBombError:
+        return "images with too many pixels to decode safely"
     except Exception:  # Damaged files raise nearly anything.
-        return None
+        return "damaged images"
     extremes = None if values is None else [float(values.min()), float(values.max())]
     return json.dumps([size, is_grey, extremes]).encode()
 

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ndsgd_kernels.train import InputError
+
 Kind = Literal["array", "images", "text", "number", "category"]
 
 
@@ -63,6 +65,10 @@ class Notes:
             for what, names in self.skipped.items()
         ]
         return skips + self.remarks
+
+    def error(self, message: str) -> InputError:
+        """An error that also lists what was skipped, as that is often the cause."""
+        return InputError("\n".join(map(printable, [message, *self.lines()])))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ndsgd_kernels.train import InputError
 from ndsgd_kernels.train.config import Config
 from ndsgd_kernels.train.data.labels import UNLABELLED, number_labels, refuse_measurements
 from ndsgd_kernels.train.data.samples import Labelled, Notes, Samples, printable, some
@@ -110,21 +109,24 @@ def _names(classes: list[Any], read: Labelled) -> list[str]:
 def _check_splits(
     path: Path, labels: np.ndarray, splits: np.ndarray, names: list[str], notes: Notes
 ) -> None:
-    def refuse(reason: str) -> InputError:
-        return InputError("\n".join([f"{path}{reason}", *map(printable, notes.lines())]))
-
     given = labels[splits == "train"]
     if len(given) < LEAST_SAMPLES:
-        raise refuse(f" has {len(given)} training samples; at least {LEAST_SAMPLES} are needed")
+        raise notes.error(
+            f"{path} has {len(given)} training samples; at least {LEAST_SAMPLES} are needed"
+        )
     trained = set(given.tolist())
     if len(trained) < 2:
-        raise refuse(f" has only one class to train on, {names[given[0]]!r}; two are needed")
+        raise notes.error(
+            f"{path} has only one class to train on, {names[given[0]]!r}; two are needed"
+        )
     if len(trained) > 0.9 * len(given):
-        raise refuse(f" has {len(trained):,} classes in {len(given):,} samples: labels must repeat")
+        raise notes.error(
+            f"{path} has {len(trained):,} classes in {len(given):,} samples: labels must repeat"
+        )
     for split in SPLITS[1:]:
         tested = set(labels[splits == split].tolist())
         if untrained := [repr(names[number]) for number in sorted(tested - trained)]:
             lacking = f"{split} split has classes that the training split lacks: {some(untrained)}"
             if not trained & tested:
-                raise refuse(f": the {lacking}")
+                raise notes.error(f"{path}: the {lacking}")
             notes.remarks.append(f"The {lacking}")

@@ -16,6 +16,7 @@ from ndsgd_kernels.train.data.columns import (
     cell_digests,
     is_numbering,
     kind_of,
+    plain_numbers,
     read_column,
 )
 from ndsgd_kernels.train.data.labels import FEW_CLASSES, UNLABELLED, folded, whole_labels
@@ -53,10 +54,12 @@ def read_tables(files: Sequence[Path], config: Config, notes: Notes) -> Labelled
             splits = roles.to_numpy(object, na_value="")
             notes.skip(f"rows whose {name!r} names no split", frame.index[splits == ""])
             frame = frame.drop(columns=name)
+    if frame.attrs.get("decimal") == ".":
+        frame = pd.DataFrame({name: plain_numbers(cells) for name, cells in frame.items()})
     folder = Path(config.images or files[0].parent)
     columns = _useful_columns(frame, labels, folder, config, notes)
     if not columns:
-        raise InputError("\n".join([f"{files[0]} has no column to learn from", *notes.lines()]))
+        raise notes.error(f"{files[0]} has no column to learn from: name some with --columns")
     samples, complete = table_samples(frame, columns, folder)
     kept = complete & (splits != "")
     return Labelled(samples.take(kept), labels[kept], splits[kept])
@@ -127,20 +130,22 @@ def _labels(cells: pd.Series, config: Config, file: Path) -> np.ndarray:
 def _useful_columns(
     frame: pd.DataFrame, labels: np.ndarray, folder: Path, config: Config, notes: Notes
 ) -> list[Column]:
-    ignored = set(map(folded, config.ignore))
-    if unknown := ignored - set(map(folded, frame.columns)):
-        raise InputError(
-            f"--ignore names {some(sorted(unknown))}, which the table has no column for"
-        )
+    chosen, ignored = (set(map(folded, names)) for names in (config.columns, config.ignore))
+    for option, names in (("--columns", chosen), ("--ignore", ignored)):
+        if unknown := sorted(names - set(map(folded, frame.columns))):
+            raise InputError(
+                f"{option} names {some(unknown)}; the table has {some(frame.columns, 30)}"
+            )
     columns = []
     for name, cells in frame.items():
-        if folded(name) in ignored:
-            notes.skip("columns that --ignore names", [name])
-        elif (kind := kind_of(cells)) is None:
+        if folded(name) in ignored or (chosen and folded(name) not in chosen):
+            notes.skip("columns that you left out", [name])
+        elif (kind := kind_of(cells)) is None and not chosen:
             notes.skip("columns of identifiers, links or nested values", [name])
         else:
-            column = read_column(name, cells, kind, frame.attrs.get("decimal", "."), folder, notes)
-            if flaw := _flaw(column, labels):
+            decimal = frame.attrs.get("decimal", ".")
+            column = read_column(name, cells, kind or "text", decimal, folder, notes)
+            if not chosen and (flaw := _flaw(column, labels)):
                 notes.skip(f"columns that {flaw}", [name])
             else:
                 columns.append(column)

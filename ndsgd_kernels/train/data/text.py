@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import chardet
 import numpy as np
@@ -13,26 +14,24 @@ from ndsgd_kernels.train.files import reading
 
 # Codes that hide in plain ASCII, where a stray "~{" or "+A" would be taken for them.
 SEVEN_BIT = ("hz", "utf-7")
+# Exports pad a field with a few; a file that is full of them is binary.
+MOST_NULS = 0.1
 
 
 def read_text(file: Path, encodings: Sequence[str] = ()) -> str:
     """The file's text, in the likeliest of `encodings`, or of all."""
     with reading(file):
         content = file.read_bytes()
-        encoding = (
-            encodings[0]
-            if len(encodings) == 1
-            else chardet.detect(
-                content,
-                max_bytes=len(content) + 1,
-                include_encodings=encodings or None,
-                exclude_encodings=SEVEN_BIT,
-                no_match_encoding=None,
-            )["encoding"]
-        )
-        if encoding is None:
-            raise InputError(f"{file} is not text, or is damaged")
-        return content.decode(encoding).removeprefix("\ufeff")
+        encoding = encodings[0] if len(encodings) == 1 else _likeliest(content, encodings)
+        text = content.decode(encoding).removeprefix("\ufeff")
+    if text.count("\0") > MOST_NULS * len(text):
+        raise InputError(f"{file} is not text, or is damaged")
+    return text
+
+
+def _likeliest(content: bytes, encodings: Sequence[str]) -> str:
+    among: dict[str, Any] = {"include_encodings": encodings or None, "exclude_encodings": SEVEN_BIT}
+    return chardet.detect(content, max_bytes=len(content) + 1, **among)["encoding"] or "utf-8"
 
 
 def read_texts(files: Sequence[Path], encodings: Sequence[str], notes: Notes) -> list[str | None]:

@@ -29,7 +29,8 @@ class Previews:
     def text(self, row: int, most: int) -> str:
         """The text, or the cells of a table's row, cut to `most` letters."""
         is_named = len(self._written) > 1
-        cells = [f"{c.name}: " * is_named + _cell(c, row, most) for c in self._written]
+        # No more of a wide table could fit.
+        cells = [f"{c.name}: " * is_named + _cell(c, row, most) for c in self._written[: most // 6]]
         text = " · ".join(cells)
         return text if len(text) <= most else text[: most - 1] + "…"
 
