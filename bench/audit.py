@@ -99,7 +99,7 @@ def speed(options: argparse.Namespace) -> None:
     labels = sets.crowd_labels(options.data, "worse_label").numpy()
     # The same three findings as ours, without Datalab's further checks.
     issues = {"label": {}, "outlier": {}, "near_duplicate": {}}
-    lab = Datalab({"label": labels}, "label", verbosity=0)
+    lab = Datalab({"label": labels}, label_name="label", verbosity=0)
     ours = [seconds(lambda: nk.audit(x, labels))]
     theirs = seconds(lambda: lab.find_issues(features=x, issue_types=issues))
     ours += [seconds(lambda: nk.audit(x, labels)) for _ in range(2)]

@@ -242,7 +242,7 @@ class Auto(Stateful):
             scales = totals / ((seen / (predicted @ scales)) @ predicted)
         predicted.mul_(scales).div_(predicted.sum(1, keepdim=True))
         pace = self._rate / math.sqrt(self.epoch + 1 - self.turning_point)
-        self.targets.lerp_(predicted, pace * seen[:, None])
+        self.targets.lerp_(predicted, pace * seen[:, None].float())
 
     def _predict(self, loader: Iterable[Any], places: Places) -> tuple[Tensor, Tensor]:
         logits, seen = predict_samples(self.model, loader, self.forward, places)
