@@ -33,19 +33,18 @@ def audit(args: Namespace) -> str:
         raise InputError("audit runs in one process: start it without torchrun")
     config = _config(args, {})
     summary = audit(config, _read(config, args.out, scored=False), args.out, args.overwrite)
-    unjudged = "Not judged, since the features do not pick them out: "
-    return "\n".join(
-        [
-            _wrong_labels(summary) or f"No label is flagged, because {summary['reason']}",
-            *[unjudged + printable(some(summary["unjudged"]))] * bool(summary["unjudged"]),
-            f"Groups of duplicates: {summary['duplicate_groups']:,} "
-            f"({summary['conflicting_groups']:,} with different labels, "
-            f"{summary['groups_across_splits']:,} across splits)",
-            f"Outliers: {summary['outliers']:,}",
-            f"Look through {args.out / 'report.html'}, fill in the fix column of "
-            f"{args.out / 'suspects.csv'}, and pass that file as --fixes",
-        ]
-    )
+    lines = [_wrong_labels(summary) or f"No label is flagged, because {summary['reason']}"]
+    if unjudged := printable(some(summary["unjudged"])):
+        lines.append(f"Not judged, since the features do not pick them out: {unjudged}")
+    lines += [
+        f"Groups of duplicates: {summary['duplicate_groups']:,} "
+        f"({summary['conflicting_groups']:,} with different labels, "
+        f"{summary['groups_across_splits']:,} across splits)",
+        f"Outliers: {summary['outliers']:,}",
+        f"Look through {args.out / 'report.html'}, fill in the fix column of "
+        f"{args.out / 'suspects.csv'}, and pass that file as --fixes",
+    ]
+    return "\n".join(lines)
 
 
 def train(args: Namespace) -> str:
@@ -67,8 +66,11 @@ def train(args: Namespace) -> str:
         f"{scored_split(summary)} accuracy: {summary['final_test_accuracy']:.2%} "
         f"(best: {summary['best_test_accuracy']:.2%} in epoch {summary['best_epoch']})"
     ]
-    if summary["test_is_held_out"] and (summary.get("estimated_noise_rate") or 0) > 0.01:
-        lines.append("That counts wrong held-out labels against the model, so it understates it")
+    if (unflagged := summary.get("unflagged_accuracy")) is not None:
+        lines.append(
+            f"That counts wrong labels against the model. Without the flagged ones it is "
+            f"{unflagged:.0%}, which flatters it"
+        )
     if wrong := _wrong_labels(summary):
         lines.append(wrong)
     elif config.method == "auto":
@@ -94,7 +96,8 @@ def predict(args: Namespace) -> str:
     print(*map(printable, [read, *notes.lines()]), sep="\n", file=sys.stderr)
     table = predictions(classifier, samples)
     if args.out is None:
-        return table_text(table).replace("\r\n", "\n").removesuffix("\n")
+        text = table_text(table).replace("\r\n", "\n").removesuffix("\n")
+        return text.encode(errors="backslashreplace").decode()  # A file's name may be no UTF-8.
     args.out.parent.mkdir(parents=True, exist_ok=True)
     write_table(args.out, table)
     return f"The labels are in {args.out}"

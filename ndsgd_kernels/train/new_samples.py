@@ -11,13 +11,15 @@ import pandas as pd
 from ndsgd_kernels.train import InputError
 from ndsgd_kernels.train.data import sheets
 from ndsgd_kernels.train.data.arrays import array_samples, read_inputs, to_inputs
-from ndsgd_kernels.train.data.cells import DATE_FORMATS, is_missing
+from ndsgd_kernels.train.data.cells import DATE_FORMATS, DECIMAL_MARKS, is_missing, to_numbers
 from ndsgd_kernels.train.data.columns import as_strings, read_column
 from ndsgd_kernels.train.data.folders import files_of_kind, list_files, read_files
 from ndsgd_kernels.train.data.samples import Column, Notes, Samples, objects, some
 from ndsgd_kernels.train.data.tables import table_samples
 from ndsgd_kernels.train.data.text import text_samples
 from ndsgd_kernels.train.encoding import Encoding, parts_of
+
+WANTED = {"array": "an array, or one .npy or .npz file", "images": "image files", "text": "texts"}
 
 
 def read_new(
@@ -67,9 +69,7 @@ def read_new(
 def _wanted(encoding: Encoding, holds: str) -> str:
     if holds == "table":
         return f"one table with the columns {some(_columns(encoding), 30)}"
-    return {"array": "an array, or one .npy or .npz file", "images": "image files"}.get(
-        holds, "texts"
-    )
+    return WANTED[holds]
 
 
 def _columns(encoding: Encoding) -> list[str]:
@@ -91,15 +91,27 @@ def _files(paths: Sequence[Path], images: bool, encodings: Sequence[str], notes:
 
 
 def _rows(frame: pd.DataFrame, encoding: Encoding, folder: Path, notes: Notes) -> Samples:
-    columns = [
-        read_column(p["column"], frame[p["column"]], p["holds"], p["spelling"], folder, notes)
-        for p in parts_of(encoding)
-    ]
-    for column, part in zip(columns, parts_of(encoding), strict=True):
-        if column.kind == "number":
-            _check_numbers(column, as_strings(frame[column.name]), part["spelling"])
+    columns = []
+    for part in parts_of(encoding):
+        name, spelling = part["column"], part["spelling"]
+        if spelling in DECIMAL_MARKS and frame.attrs.get("decimal", spelling) != spelling:
+            spelling = _likelier_mark(frame[name], part)
+        columns.append(read_column(name, frame[name], part["holds"], spelling, folder, notes))
+        if part["holds"] == "number":
+            _check_numbers(columns[-1], as_strings(frame[name]), spelling)
     samples, complete = table_samples(frame[_columns(encoding)], columns, folder)
     return _counted(samples.take(complete), complete, notes)
+
+
+def _likelier_mark(cells: pd.Series, part: Encoding) -> str:
+    """In a file of another locale, 1,234 is whichever number lies in the range of training."""
+
+    def merit(mark: str) -> tuple[int, bool]:
+        values = to_numbers(as_strings(cells), mark)
+        within = (values >= part["knots"][0]) & (values <= part["knots"][-1])
+        return int(within.sum()), mark != part["spelling"]
+
+    return max(DECIMAL_MARKS, key=merit)
 
 
 def _check_numbers(column: Column, cells: pd.Series, spelling: str) -> None:

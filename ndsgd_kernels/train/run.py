@@ -6,16 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ndsgd_kernels.train import InputError, plots, review, run_folder
+from ndsgd_kernels.train.batches import outputs
 from ndsgd_kernels.train.classifier import Classifier
 from ndsgd_kernels.train.config import Config
 from ndsgd_kernels.train.dataset import Dataset
 from ndsgd_kernels.train.launch import World
 from ndsgd_kernels.train.noise import prepare
 from ndsgd_kernels.train.progress import progress_bar
-from ndsgd_kernels.train.review.findings import judge_run
+from ndsgd_kernels.train.review.findings import Findings, judge_run
 from ndsgd_kernels.train.spreadsheet import write_table
 from ndsgd_kernels.train.trainer import Trainer
 
@@ -96,6 +97,7 @@ def _report(trainer: Trainer, data: Dataset, out: Path, fingerprint: int) -> dic
         "test_is_held_out": data.test_is_held_out,
         **figures,
         **findings.figures(data.train),
+        **_unflagged_accuracy(model, findings, data),
         "seconds": sum(row["seconds"] for row in history),
         "data": fingerprint,
         # JSON has no NaN, which is the LID of a layer that has died.
@@ -111,3 +113,12 @@ def _report(trainer: Trainer, data: Dataset, out: Path, fingerprint: int) -> dic
     run_folder.write(out / "summary.json", summary)
     (out / "checkpoint.pt").unlink()
     return summary
+
+
+def _unflagged_accuracy(model: nn.Module, findings: Findings, data: Dataset) -> dict[str, float]:
+    """Held-out labels are as wrong as the rest, so the plain accuracy says little on its own."""
+    flagged = findings.wrong[len(data.train) :][: len(data.test)]
+    if not data.test_is_held_out or flagged.all() or not flagged.any():
+        return {}
+    hits = (outputs(model, data.test.x).argmax(1) == data.test.y).numpy()
+    return {"unflagged_accuracy": float(hits[~flagged].mean())}

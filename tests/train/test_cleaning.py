@@ -205,3 +205,10 @@ def test_auto_does_not_overrule_a_person(ndsgd, no_plots, table, tmp_path):
     checked = source.checked[source.rows("train")]
     assert (targets[checked].amax(1) == 1).all()
     assert (targets[~checked].amax(1) < 1).any()
+
+
+def test_wrong_held_out_labels_are_not_held_against_the_model(ndsgd, no_plots, frame, tmp_path):
+    frame.loc[::4, "label"] = np.roll(frame.label[::4], 1)
+    summary = ndsgd("train", data=put(tmp_path / "a.csv", frame.to_csv()))
+    assert summary["final_test_accuracy"] < 0.9
+    assert summary["unflagged_accuracy"] == 1

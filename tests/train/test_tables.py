@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from ndsgd_kernels.train import InputError
 from ndsgd_kernels.train.classifier import Classifier
 from ndsgd_kernels.train.data.cells import to_numbers
+from ndsgd_kernels.train.data.samples import Notes
 from ndsgd_kernels.train.data.sheets import read_sheet
+from ndsgd_kernels.train.new_samples import read_new
 from tests.train.files import load, put, read
 
 
@@ -187,6 +189,8 @@ def test_the_saved_model_labels_rows(ndsgd, no_plots, table, frame, tmp_path):
     new = frame.drop(columns=["label", "id"])[:6].iloc[:, ::-1].assign(colour="mauve", age=None)
     saved = put(tmp_path / "new.csv", new.to_csv(sep=";", decimal=","))
     assert classifier.predict(new) == classifier.predict(saved) == frame.label[:6].tolist()
+    european = put(saved, new[:1].assign(weight="190,125").to_csv(sep=";"))
+    assert read_new(european, None, classifier.encoding, Notes()).columns[0].values == [190.125]
     with pytest.raises(InputError, match="no column named 'weight'"):
         classifier.predict(new.drop(columns="weight"))
     with pytest.raises(InputError, match="'bought' held dates in training, and now holds '45306'"):

@@ -104,7 +104,9 @@ def read_column(
     if kind == "text":
         values = objects(unicodedata.normalize("NFKC", cell) for cell in distinct)
     else:
-        values = np.where(is_missing(pd.Series(distinct)), "", objects(map(folded, distinct)))
+        # pandas writes the code 7 as 7.0 in a column with gaps.
+        names = objects(re.sub(r"^([0-9]+)\.0$", r"\1", folded(cell)) for cell in distinct)
+        values = np.where(is_missing(pd.Series(distinct)), "", names)
     return Column(name, kind, values[codes])
 
 
