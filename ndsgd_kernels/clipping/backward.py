@@ -94,47 +94,38 @@ class ClippedBackward:
     def _weigh(self, request: Request, batch: BatchGradients) -> None:
         """Find the norms in true units, and from them the weights."""
         state, loss, step = self.state, request.loss, self.state.noise.steps
-        settings, tuner, group = state.settings, state.tuner, state.group
+        settings, tuner, dtype = state.settings, state.tuner, widest(loss.device)
         unit = settings.unit(batch.size)
         if state.scaler is not None:
-            unit = unit / state.scaler.scale(torch.ones((), device=loss.device)).to(
-                widest(loss.device)
-            )
+            unit = unit / state.scaler.scale(torch.ones((), device=loss.device)).to(dtype)
         loss_weights, is_watched = None, False
         if settings.is_tuned:
             tuner.move_to(loss.device)
             is_watched = tuner.watches(step)
-        if not batch.size:
-            self.last = Weighing(loss.new_empty(0, dtype=widest(loss.device)))
-        else:
+        if settings.is_tuned and batch.size:
             # The graph's saved tensors are read first, as measuring frees them.
-            if settings.is_tuned:
-                loss_weights = loss_graph.loss_weights(loss, request.grad, batch.size)
-            if loss_weights is not None:
-                loss_weights = loss_weights.to(loss.device, widest(loss.device)) * unit
-            if is_watched and self._looks_for_turn(group.ranks):
+            if (found := loss_graph.loss_weights(loss, request.grad, batch.size)) is not None:
+                loss_weights = found.to(loss.device, dtype) * unit
+            if is_watched and self._looks_for_turn():
                 self._show_witness(loss)
+        if batch.size:
             bounds = settings.bounds(step)
             squares = batch.squared_norms(layers_of(state, bounds, request.names))
             norms = {layer: each.sqrt() * unit for layer, each in squares.items()}
             self.last, self.rules = weigh(state, bounds, norms, loss_weights), batch.rules
+        else:
+            self.last = Weighing(loss.new_empty(0, dtype=dtype))
         if is_watched:
-            sums = tuner.statistics(self.last.norms, loss_weights)
-            group.statistics = (
-                sums if group.statistics is None else group.statistics.to(sums) + sums
-            )
+            sums, earlier = tuner.statistics(self.last.norms, loss_weights), state.group.statistics
+            state.group.statistics = sums if earlier is None else earlier.to(sums) + sums
         self.last.norms = self.last.norms.to(accumulator(loss.dtype))
 
-    def _looks_for_turn(self, ranks: Ranks | None) -> bool:
-        """Only the first rank does, as frameworks save only its state.
-
-        A σ that was given does not follow C, and would drown the gradient once C shrinks.
-        """
-        state = self.state
-        if state.settings.sigma is not None and any(
-            state.settings.noise_levels(state.steps).values()
-        ):
+    def _looks_for_turn(self) -> bool:
+        state, settings, ranks = self.state, self.state.settings, self.state.group.ranks
+        # A σ that was given does not follow C, and would drown the gradient once C shrinks.
+        if settings.sigma is not None and any(settings.noise_levels(state.steps).values()):
             return False
+        # Frameworks save only the first rank's state, so only that rank keeps features.
         return not state.tuner.is_past_turn() and (ranks is None or ranks.is_first)
 
     def _show_witness(self, loss: Tensor) -> None:

@@ -72,7 +72,7 @@ def test_before_the_turn_a_step_is_the_clipped_mean_at_the_plain_length():
     optimizer, clipper = still(model)
     train(model, optimizer, x, y, [0], 16)
     truth.assert_gradients(model, truth.clipped_mean(grads, math.inf))
-    train(model, optimizer, x, y, range(120), 16)
+    train(model, optimizer, x, y, range(100), 16)
     bound = clipper.max_grad_norm
     assert bound == pytest.approx(0.4 * norms.square().sum().item() / norms.sum().item(), 1e-4)
     gain = norms.sum() / norms.clamp(max=bound).sum()
@@ -112,6 +112,9 @@ def test_after_the_turn_the_bound_shrinks_and_misfits_count_less(monkeypatch):
     assert clipper.max_grad_norm == pytest.approx(at_turn * (5 / 21) ** 1.5)
     lengths = (clipper.weights * clipper.norms)[clipper.norms.argsort()]
     assert (lengths.diff() < 0).all()
+    clipper.load_state_dict(clipper.state_dict() | {"steps": 10_000})
+    train(model, optimizer, x, y, [0], 16)
+    assert clipper.max_grad_norm == pytest.approx(0.04 * at_turn)
 
 
 def test_a_noise_multiplier_follows_the_chosen_bound():

@@ -27,7 +27,8 @@ BOUND = 0.4  # C
 SPIKE = 4  # the most that a norm counts as, so that one outlier cannot move the scale far
 BANDS = (1 / 2, 1 / 7, 1 / 24)  # the least norms of the misfit, the unsure and the fitted samples
 
-DECAY = 1.5  # after the turn, C falls as (turn / step) ** DECAY
+DECAY = 1.5  # after the turn, C falls as (turn / step) ** DECAY,
+FLOOR = 0.04  # but only to this share of itself: near 0.005, weight decay undid the model
 NOISE = 2.0  # σ·√parameters, in units of C
 NOISE_ALONE = 6.0  # the same under a C that was given, where only the noise stops the memorising
 
@@ -152,7 +153,7 @@ class Tuner:
             is_news = new.isfinite().all() & (old.turn == 0) & is_due
             torch.where(is_news, new, self._vector, out=self._vector)
         if not self.is_before_turn():
-            shrunk = BOUND * old.scale * (old.turn / elapsed) ** DECAY
+            shrunk = BOUND * old.scale * (old.turn / elapsed).pow_(DECAY).clamp_(min=FLOOR)
             torch.where((old.turn > 0) & is_due, shrunk, old.bound, out=old.bound)
 
     def _updated(self, sums: Tensor, elapsed: Tensor) -> Tensor:
