@@ -147,7 +147,7 @@ class Tuner:
         old, is_due = self.values, _is_due(step)
         elapsed = step.to(self._vector.dtype) + 1
         if not self.is_past_turn():
-            sums = torch.cat([statistics.to(self._vector), self.witness.report(step, self._vector)])
+            sums = torch.cat([statistics.to(self._vector), self.witness.report(old.updates)])
             new = self._updated(ranks.total(sums) if ranks else sums, elapsed)
             # An overflow under a GradScaler, or a Group with no gradient, says nothing.
             is_news = new.isfinite().all() & (old.turn == 0) & is_due

@@ -51,13 +51,13 @@ class Witness:
         kept.copy_(rows if len(rows) == ROWS else torch.cat([rows, kept[: ROWS - len(rows)]]))
         self._new_rows = min(ROWS, self._new_rows + len(rows))
 
-    def report(self, step: Tensor, like: Tensor) -> Tensor:
+    def report(self, earlier_reports: Tensor) -> Tensor:
         """[3], of what was seen since the last report; all 0 if that is nothing.
 
         They are share · LID; the share of the estimate's rows that is new; and the chance that a
         sample is one particular sample of the first steps, which is 1 / N for N fixed inputs.
         """
-        report = like.new_zeros(3)
+        report = earlier_reports.new_zeros(3)
         share, latest = self._new_rows / ROWS, self._latest
         self._new_rows, self._latest = 0, None
         if share and self._features is not None:
@@ -69,7 +69,7 @@ class Witness:
             known = remembered[:PERIOD].view(-1, 1)
             hits = (known == latest.where(latest != 0, -1)).count_nonzero()
             report[2] = hits / (known.count_nonzero().clamp(min=1) * len(latest))
-            row = step.to(latest.device).clamp(max=PERIOD)[None]
+            row = earlier_reports.clamp(max=PERIOD).to(latest.device, torch.int64)[None]
             remembered[:, : len(latest)].index_copy_(0, row, latest[None])
         return report
 
