@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ndsgd_kernels.clipping._torch.engine import accumulate
-from ndsgd_kernels.clipping.distributed import Ranks
 from ndsgd_kernels.clipping.errors import ClippingError
 from ndsgd_kernels.clipping.gradients import BatchGradients
 from ndsgd_kernels.clipping.recording.calls import Recorder

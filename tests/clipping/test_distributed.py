@@ -99,7 +99,7 @@ def train_as_rank(rank, wrapper, name, split, always_syncs, options):
             return run.no_sync()
         return contextlib.nullcontext()
 
-    with mock.patch.object(scalars, "is_on_host", lambda _: "device" not in wrapper):
+    with mock.patch.object(scalars, "is_on_host", return_value="device" not in wrapper):
         found = train(model if "inside" in wrapper else run, run, batches, options, synced)
     state = model.state_dict()
     return found | {key: t.full_tensor() if wrapper == "fsdp" else t for key, t in state.items()}

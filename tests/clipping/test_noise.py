@@ -210,3 +210,5 @@ def test_an_optimizer_that_steps_from_a_gradient_hook_is_told_so():
     nk.attach(model, list(optimizers.values()), 1, 0.1)
     with pytest.raises(nk.ClippingError, match=r"from inside backward\(\)"):
         F.cross_entropy(model(x), y).backward()
+    # The failed backward leaves nothing behind that another model's optimizer could trip over.
+    torch.optim.SGD(zoo.build("perceptron", 1)[0].parameters()).step()

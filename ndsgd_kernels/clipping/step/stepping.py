@@ -142,8 +142,9 @@ def _watch_for_master_copies(state: State, optimizer: Optimizer) -> None:
     if not group.backwards or group.watched or state.settings.sigma == 0:
         return
     sizes = registry.count(), sum(map(Tensor.numel, registry.parameters.values()))
-    if sum(map(Tensor.numel, parameters_in(optimizer))) in sizes:
-        trained = [local(registry.parameters[name]).detach() for name in group.touched]
+    names = [name for name in group.touched if name in registry.parameters]
+    if names and sum(map(Tensor.numel, parameters_in(optimizer))) in sizes:
+        trained = [local(registry.parameters[name]).detach() for name in names]
         # In half precision, a norm layer's weights may be too large for one step to change them.
         smallest = min(trained, key=lambda weight: (weight.ndim < 2, weight.numel()))
         group.watched = smallest, smallest.clone()
