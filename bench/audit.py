@@ -100,10 +100,10 @@ def speed(options: argparse.Namespace) -> None:
     # The same three findings as ours, without Datalab's further checks.
     issues = {"label": {}, "outlier": {}, "near_duplicate": {}}
     lab = Datalab({"label": labels}, label_name="label", verbosity=0)
-    ours = [seconds(lambda: nk.audit(x, labels))]
+    ours = seconds(lambda: nk.audit(x, labels))
+    print(f"audit {ours:.2f} s", flush=True)
     theirs = seconds(lambda: lab.find_issues(features=x, issue_types=issues))
-    ours += [seconds(lambda: nk.audit(x, labels)) for _ in range(2)]
-    print(f"audit {np.round(ours, 2)} s, Datalab {theirs:.1f} s: {theirs / np.median(ours):.1f}×")
+    print(f"Datalab {theirs:.1f} s: {theirs / ours:.1f}×")
 
 
 def scale(options: argparse.Namespace) -> None:
