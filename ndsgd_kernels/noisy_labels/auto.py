@@ -147,8 +147,8 @@ class Auto(Stateful):
         if state.get("version") == 1:
             rate = state.get("noise_rate")
             reason = "the labels had not been judged when the state was saved"
-            added = {"reason": reason if rate is None else None, "rate": rate or 0.0, "initial": {}}
-            state = {**state, **added, "version": 2}
+            state = {**state, "version": 2, "rate": rate or 0.0, "initial": {}}
+            state["reason"] = reason if rate is None else None
         super().load_state_dict(state)
         self._average.load_state_dict(state["average"])
 

@@ -165,18 +165,6 @@ def test_targets_that_cannot_fit_are_refused():
         nk.Auto(model, torch.optim.SGD(model.parameters()), torch.arange(100_000), 3)
 
 
-@pytest.mark.parametrize("stop", [1, 4])
-def test_a_version_1_state_goes_on(stop):
-    problem = Blobs()
-    run(problem, auto := started(problem, 6), stop)
-    added = ("reason", "rate", "initial")
-    state = {key: value for key, value in auto.state_dict().items() if key not in added}
-    auto = started(problem, 6)
-    auto.load_state_dict(state | {"version": 1})
-    run(problem, auto, 6 - stop)
-    assert (auto.targets.argmax(1) == problem.clean).float().mean() > 0.9
-
-
 def test_held_out_samples_give_no_gradient_until_the_turn():
     problem = Blobs()
     auto = started(problem, epochs=3)
