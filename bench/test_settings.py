@@ -9,20 +9,20 @@ import torch
 from torch import nn
 
 import ndsgd_kernels as nk
-from bench.step_models import mlp, small_cnn
+from bench.step_models import classifying, mlp, small_cnn
 from bench.test_step import sgd, stepper
 from ndsgd_kernels.clipping import backward
 from ndsgd_kernels.clipping.step import noise, stepping, tuner
 from ndsgd_kernels.clipping.step.witness import PERIOD
 
 
-def steps(model, batch, **settings):
+def steps(model, loss, **settings):
     """As many steps as hold one that the tuner watches."""
     gc.collect()  # or the clippers of earlier cases would look at every backward too
     model = copy.deepcopy(model)
     optimizer = sgd(model)
     nk.attach(model, optimizer, **settings)
-    step = stepper(model, optimizer, batch)
+    step = stepper(model, optimizer, loss)
     for _ in range(tuner.WARM_UP):
         step()
     return lambda: [step() for _ in range(PERIOD)]
@@ -31,11 +31,11 @@ def steps(model, batch, **settings):
 @pytest.mark.parametrize("stage", ["before the turn", "after it"])
 @pytest.mark.parametrize("build", [mlp, small_cnn], ids=lambda build: build.__name__)
 def test_chosen_settings(race, build, stage, monkeypatch):
-    model, batch = build()
+    model, loss = build()
     has_turned = stage == "after it"
     monkeypatch.setattr(tuner, "has_turned", lambda now: (now.updates > 0) & has_turned)
-    given = steps(model, batch, max_grad_norm=1.0, sigma=0.01 * has_turned)
-    race("chosen settings", steps(model, batch), {"given": given}, budget=2.0)
+    given = steps(model, loss, max_grad_norm=1.0, sigma=0.01 * has_turned)
+    race("chosen settings", steps(model, loss), {"given": given}, budget=2.0)
 
 
 @pytest.mark.parametrize("settings", [{"max_grad_norm": 1.0, "sigma": 0.01}, {}], ids=str)
@@ -63,7 +63,7 @@ def test_host_time_of_300_parameters(settings, monkeypatch, capsys):
     count(noise, "add_noise", -1)
     layers = [each for _ in range(75) for each in (nn.Linear(16, 16), nn.LayerNorm(16), nn.ReLU())]
     batch = torch.randn(32, 16), torch.randint(16, (32,))
-    run = steps(nn.Sequential(*layers), batch, **settings)
+    run = steps(*classifying(nn.Sequential(*layers), batch), **settings)
     spent.clear()
     for _ in range(10):
         run()
