@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +11,8 @@ from ndsgd_kernels.backends import cpu
 from tests.backends.gpu.hardware import suits_triton
 
 MOST_POISONED_BYTES = 1 << 28  # tests of 64-bit offsets rely on memory that is never touched
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # no test may depend on a model hub
 
 if torch.cuda.is_available():
     torch.backends.cudnn.allow_tf32 = False  # on by default, and good to 1e-3 only
@@ -84,3 +87,12 @@ def device(device_backend, request):
             stack.enter_context(cpu.target(target))
         on_gpu = name in ("triton", "portable") and torch.cuda.is_available()
         yield torch.device("cuda" if on_gpu else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """Accelerate keeps its settings in the process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

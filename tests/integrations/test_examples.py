@@ -1,4 +1,4 @@
-"""Each example runs, and learns its four classes."""
+"""Each example runs and learns its four classes, as it is now and as release 0.1.0 had it."""
 
 import re
 import runpy
@@ -8,7 +8,12 @@ import pytest
 
 from tests.train.test_distributed import torchrun
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+ROOT = Path(__file__).parents[2]
+
+
+def versions(name):
+    paths = [ROOT / folder / f"{name}.py" for folder in ("tests/released/examples", "examples")]
+    return {path.read_bytes(): path for path in paths}.values()
 
 
 def accuracy(output):
@@ -27,12 +32,14 @@ def accuracy(output):
 def test_in_one_process(name, framework, capsys, monkeypatch, tmp_path):
     pytest.importorskip(framework)
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(EXAMPLES / f"{name}.py"))
-    assert accuracy(capsys.readouterr().out) > 0.8
+    for path in versions(name):
+        runpy.run_path(str(path))
+        assert accuracy(capsys.readouterr().out) > 0.8
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_on_two_ranks(kind):
-    result = torchrun(EXAMPLES / "many_devices.py", kind)
-    assert result.returncode == 0, result.stderr
-    assert accuracy(result.stdout) > 0.8
+    for path in versions("many_devices"):
+        result = torchrun(path, kind)
+        assert result.returncode == 0, result.stderr
+        assert accuracy(result.stdout) > 0.8
