@@ -40,8 +40,8 @@ class Environment:
         """What the program printed, on both streams."""
         hidden = ("PYTHONPATH", "CC", "CXX") if hide_compilers else ("PYTHONPATH",)
         variables = {name: value for name, value in os.environ.items() if name not in hidden}
-        if hide_compilers:
-            variables["PATH"] = str(self.programs)
+        rest = [] if hide_compilers else [os.environ["PATH"]]
+        variables["PATH"] = os.pathsep.join([str(self.programs), *rest])
         command = [str(each) for each in (self.programs / program, *arguments)]
         result = subprocess.run(
             command, cwd=self.folder, env=variables, capture_output=True, text=True
@@ -57,12 +57,13 @@ class Environment:
         self.run(
             "pip", "install", "--no-deps", "--no-cache-dir", source, hide_compilers=hide_compilers
         )
-        backend = "reference" if hide_compilers else "cpu"
+        is_native = way == "wheel" or not hide_compilers
+        backend = "cpu" if is_native else "reference"
         info = self.run("ndsgd", "info")
         if f"backend {backend}" not in info.partition("\ncuda")[0]:
             sys.exit(f"{way}: backend {backend} should serve the CPU, but:\n{info}")
         demo = self.run("ndsgd", "demo", "--out", self.folder / "runs" / way)
-        if demo.count(WARNING) != int(hide_compilers):
+        if demo.count(WARNING) != int(not is_native):
             sys.exit(f"{way}: the demo warned of the fallback {demo.count(WARNING)} times:\n{demo}")
         probe = self.run("python", "-c", PROBE).strip()
         print(f"{way}: the demo ran on backend {backend}; {probe}", flush=True)
@@ -75,12 +76,13 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         environment = Environment(Path(name))
         dist = Path(name, "dist")
-        environment.run("pip", "install", "build")
+        environment.run("pip", "install", "auditwheel", "build", "patchelf")
         environment.run("python", "-m", "build", "--outdir", dist, CHECKOUT)
-        (wheel,), (sdist,) = dist.glob("*.whl"), dist.glob("*.tar.gz")
+        environment.run("auditwheel", "repair", "--wheel-dir", dist, *dist.glob("*.whl"))
+        (wheel,), (sdist,) = dist.glob("*manylinux*.whl"), dist.glob("*.tar.gz")
         torch = f"torch=={version}.*" if version else "torch"
         environment.run("pip", "install", "--no-compile", torch, f"{wheel}[train]")
-        environment.check("wheel", wheel)
+        environment.check("wheel", wheel, hide_compilers=True)
         environment.check("sdist", sdist)
         environment.check("git", f"git+{CHECKOUT.as_uri()}")
         environment.check("no-compiler", sdist, hide_compilers=True)
