@@ -129,11 +129,15 @@ def faiss_index(rows, metric, panorama=False):
         index.add(rows)
         return lambda x, k: index.search(prepare(x), k)
     centre = np.float32(0) if is_product else rows.mean(0)
-    sample = rows[:: max(1, len(rows) // 4000)] - centre
-    rotation = np.linalg.eigh(sample.T @ sample)[1][:, ::-1].copy()
+    sample = torch.from_numpy(rows[:: max(1, len(rows) // 4000)] - centre)
+    rotation = torch.linalg.eigh(sample.T @ sample).eigenvectors.flip(1)
     index = (faiss.IndexFlatIPPanorama if is_product else faiss.IndexFlatL2Panorama)(width, 8, 512)
-    index.add((rows - centre) @ rotation)
-    return lambda x, k: index.search((prepare(x) - centre) @ rotation, k)
+
+    def rotate(x):  # in torch: NumPy's threads would spin on through the next contender's turn
+        return (torch.from_numpy(x - centre) @ rotation).numpy()
+
+    index.add(rotate(rows))
+    return lambda x, k: index.search(rotate(prepare(x)), k)
 
 
 def peers(x, reference, k, is_real):

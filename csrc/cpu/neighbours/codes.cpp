@@ -227,9 +227,13 @@ class Codes::QueryBatch : public Scorer {
         codes[s] = level.codes + firsts[s] * width;
       }
       Words sums[kStreams][kQueries][2] = {};
+#pragma GCC unroll 2
       for (int64_t at = 0; at < width; at += 2) {
 #pragma GCC unroll 4
         for (int s = 0; s < kStreams; ++s) {
+          if (kStreams == 1)
+            __builtin_prefetch(
+                reinterpret_cast<const void*>(uintptr_t(codes[s]) + at * kTile + 1024));
           const Words y[] = {load_codes(codes[s] + at * kTile),
                              load_codes(codes[s] + (at + 1) * kTile)};
 #pragma GCC unroll 8

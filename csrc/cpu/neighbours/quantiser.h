@@ -44,7 +44,7 @@ struct Quantiser {
 // What is known of the true distance d in those coordinates, given a score s of a query whose norm
 // is r:
 //   sqrt(s - floor) / growth - slack <= d <= (sqrt(s + floor) + slack) * growth
-// docs/neighbours.md derives it.
+// docs/search-internals.md derives it.
 class Bound {
  public:
   // A point is stored within `relative` times its norm, plus `absolute`, of where it is. A score is

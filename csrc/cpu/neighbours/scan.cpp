@@ -6,7 +6,16 @@
 namespace nk::neighbours {
 namespace {
 
-enum class Term { kSquaredOffset, kProduct, kProductAndSquare };
+// What a pass sums over the features of a query x and a row y: (x - y)², x·y or y².
+enum class Term { kNone, kSquaredOffset, kProduct, kSquare };
+
+template <Term kTerm>
+using Constant = std::integral_constant<Term, kTerm>;
+
+template <Term kTerm, class V>
+NK_INLINE V term(V x, V y) {
+  return kTerm == Term::kSquaredOffset ? (x - y) * (x - y) : (kTerm == Term::kSquare ? y : x) * y;
+}
 
 template <class T>
 class Scanner : public Scorer {
@@ -57,6 +66,7 @@ class Scanner : public Scorer {
     const Metric metric = problem_.metric;
     const int64_t steps =
         ceil_div(points.count, kWidth) | kApart;  // odd, to spread over cache sets
+    const int64_t bytes = points.row_bytes(), share = round_up(ceil_div(2 * bytes, count), 64);
     for (int64_t step = 0; step < steps; ++step) {
       int64_t places[kWidth];
       const T* rows[kWidth];
@@ -68,53 +78,87 @@ class Scanner : public Scorer {
         if (!kApart) return store(scores + query * ld + step * kWidth, values);
         for (int i = 0; i < kWidth; ++i) scores[query * ld + places[i]] = values[i];
       };
+      // Memory would be idle during all but the first pass, so each fetches part of the
+      // next rows.
+      const auto fetch = [&](int64_t pass) __attribute__((always_inline)) {
+        if (!kApart || count < 8) return;
+        for (int64_t at = pass * share; at < std::min(bytes, (pass + 1) * share); at += 64)
+          for (int i = 0; i < kWidth; ++i)
+            __builtin_prefetch(
+                reinterpret_cast<const void*>(uintptr_t(rows[i]) + points.ld * sizeof(T) + at), 0,
+                2);
+      };
       const Real* x = queries_ + slot * room_;
+      // Takes the queries from `i` on two at a time, so that they share the loads of the rows.
+      const auto each_query = [&](auto kind, int64_t i,
+                                  auto to_score) __attribute__((always_inline)) {
+        constexpr Term kTerm = decltype(kind)::value;
+        for (; i + 1 < count; i += 2) {
+          fetch(i / 2);
+          const auto both = sums<kTerm, kTerm>(x + i * room_, rows);
+          write(i, to_score(both[0])), write(i + 1, to_score(both[1]));
+        }
+        if (i < count) write(i, to_score(sums<kTerm, Term::kNone>(x + i * room_, rows)[0]));
+      };
       if (metric == Metric::kEuclidean) {
-        for (int64_t i = 0; i < count; ++i)
-          write(i, sums<Term::kSquaredOffset>(x + i * room_, rows));
+        each_query(Constant<Term::kSquaredOffset>{}, 0, [](Floats sum) { return sum; });
         continue;
       }
       // The first query's pass also sums the squares, so that one query reads each row once.
-      Floats squares, products = sums<Term::kProductAndSquare>(x, rows, &squares);
+      const auto [products, squares] = sums<Term::kProduct, Term::kSquare>(x, rows);
       // A row whose squares are out of range is left to the exact stage.
       const bool is_cosine = metric == Metric::kCosine;
       const auto sound = (squares < 1e37f) & (squares > (is_cosine ? 1e-30f : -1.f));
       const Floats lengths = roots(squares), factor = is_cosine ? -1 / lengths : broadcast(-1.f);
       const Floats error =
           is_cosine ? Floats{} : (lengths + 1e-14f) * static_cast<float>(2 * rounding_);
-      for (int64_t i = 0; i < count; ++i) {
-        if (i) products = sums<Term::kProduct>(x + i * room_, rows);
-        write(i, sound ? products * factor - error : broadcast(-kInfinity));
-      }
+      const auto to_score = [&](Floats sum) {
+        return sound ? sum * factor - error : broadcast(-kInfinity);
+      };
+      write(0, to_score(products));
+      each_query(Constant<Term::kProduct>{}, 1, to_score);
     }
   }
 
-  template <Term kTerm>
-  NK_INLINE Floats sums(const Real* x, const T* const* rows, Floats* squares = nullptr) const {
-    constexpr bool kBoth = kTerm == Term::kProductAndSquare;
-    constexpr int kTogether = std::min(kWidth, kBoth ? kRegisters / 4 : 8);
+  // Two sums for each of kWidth rows: the first with the query at `x`, and the second with the
+  // next.
+  template <Term kFirst, Term kSecond>
+  NK_INLINE std::array<Floats, 2> sums(const Real* x, const T* const* rows) const {
+    constexpr int kTogether = std::min(kWidth, kSecond == Term::kNone ? 8 : kRegisters / 4);
+    const Real* next = kFirst == kSecond ? x + room_ : x;
     const int64_t width = width_, whole = width - width % kStep;
+    if constexpr (std::is_same_v<T, float>) {
+      if (width <= kWidth / 2) {  // such short rows take a lane each
+        Floats firsts{}, seconds{};
+        for (int64_t at = 0; at < width; ++at) {
+          Floats y{};
+#pragma GCC unroll 16
+          for (int i = 0; i < kWidth; ++i) y[i] = rows[i][at];
+          firsts += term<kFirst>(broadcast(x[at]), y),
+              seconds += term<kSecond>(broadcast(next[at]), y);
+        }
+        return {firsts, seconds};
+      }
+    }
     Floats partial[2][kWidth];
 #pragma GCC unroll 4
-    for (int first = 0; first < kWidth; first += kTogether) {
-      Vec<Real> totals[kTogether] = {}, own_squares[kTogether] = {};
+    for (int row = 0; row < kWidth; row += kTogether) {
+      Vec<Real> firsts[kTogether] = {}, seconds[kTogether] = {};
       const auto add = [&](int64_t at, int64_t left) __attribute__((always_inline)) {
-        const Vec<Real> own = load(x + at);
+        const Vec<Real> one = load(x + at), other = load(next + at);
 #pragma GCC unroll 8
         for (int i = 0; i < kTogether; ++i) {
-          const Vec<Real> v = load_some(rows[first + i] + at, left);
-          totals[i] += kTerm == Term::kSquaredOffset ? (own - v) * (own - v) : own * v;
-          if (kBoth) own_squares[i] += v * v;
+          const Vec<Real> y = load_some(rows[row + i] + at, left);
+          firsts[i] += term<kFirst>(one, y), seconds[i] += term<kSecond>(other, y);
         }
       };
       for (int64_t at = 0; at < whole; at += kStep) add(at, kStep);
       if (whole < width) add(whole, width - whole);
 #pragma GCC unroll 8
       for (int i = 0; i < kTogether; ++i)
-        partial[0][first + i] = narrow(totals[i]), partial[1][first + i] = narrow(own_squares[i]);
+        partial[0][row + i] = narrow(firsts[i]), partial[1][row + i] = narrow(seconds[i]);
     }
-    if (kBoth) *squares = sum_each(partial[1]);
-    return sum_each(partial[0]);
+    return {sum_each(partial[0]), sum_each(partial[1])};
   }
 
   static NK_INLINE Floats narrow(Floats v) { return v; }

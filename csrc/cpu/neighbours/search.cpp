@@ -18,7 +18,9 @@ bool suits_tree(const Points& points, Metric metric, int64_t k) {
 }
 
 bool suits_scan(const Problem& problem) {
-  const int64_t most = problem.metric == Metric::kInnerProduct ? 40 : 12;
+  const int64_t most = problem.metric == Metric::kInnerProduct ? 40
+                       : problem.metric == Metric::kCosine     ? 32
+                                                               : 20;
   return problem.queries.count <= (problem.queries.width < 32 ? most / 3 : most);
 }
 
@@ -51,7 +53,7 @@ void solve(const Problem& problem, int workers) {
 
 // Roughly in processor cycles.
 double work_of(double queries, double points, double width, double k) {
-  return (std::min(queries + 30, 4 * queries) * points / 64 + queries * k / 4) * (width + 32);
+  return (std::min(queries + 30, 4 * queries + 6) * points / 64 + queries * k / 4) * (width + 32);
 }
 
 // The search of all the queries of a tensor, which `set` narrows.
