@@ -99,12 +99,12 @@ def test_it_ends_as_the_release_did(name, stop):
         assert_holds(end[key], saved[EPOCHS][key], 1e-3)
 
 
-@pytest.mark.parametrize("stop", STOPS[1:])
+@pytest.mark.parametrize("stop", STOPS)
 def test_auto_goes_on_to_correct_the_labels(stop):
     """Its rules have changed since, so it need not end with the release's weights."""
     run = Run("Auto").load(released("Auto")[stop]).train(EPOCHS - stop)
     wrong = run.labels != run.true_labels
-    assert run.tool.noise_rate == pytest.approx(wrong.float().mean().item(), abs=0.1)
+    assert (run.tool.targets.argmax(1) == run.true_labels)[wrong].float().mean() > 0.8
     assert (run.model(run.x).argmax(1) == run.true_labels)[wrong].float().mean() > 0.8
 
 
