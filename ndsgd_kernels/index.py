@@ -101,7 +101,7 @@ class Index(Stateful):
         x, mask = self._queries(queries), self._mask(exclude)
         sign = -1 if self.metric == "inner_product" else 1
         pending, k = torch.arange(len(x), device=x.device), min(FIRST_K, len(self))
-        parts = []
+        parts: list[tuple[Tensor, Tensor, Tensor]] = []
         while len(pending) or not parts:
             unfinished = []
             for rows in pending.split(max(1, MOST_PAIRS // k)):

@@ -169,7 +169,7 @@ class _OnCpu(torch.autograd.Function):
             by_distance = hill_backward(grad, estimates, found[0])
             to_x, to_y = pull_back(by_distance, x, reference, found, to_reference, ctx.metric)
         else:
-            arguments = (grad, x, reference, *ctx.found, to_reference, ctx.metric)
+            arguments: Any = (grad, x, reference, *ctx.found, to_reference, ctx.metric)
             to_x, to_y = cpu_kernels.lid_backward(*arguments)
         return to_x, to_y if to_reference else None, None, None
 

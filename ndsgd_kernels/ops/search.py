@@ -193,8 +193,9 @@ def empty_neighbours(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def zero_gradients(
     x: Tensor, reference: Tensor | None, to_reference: bool
 ) -> tuple[Tensor, Tensor]:
-    wanted = to_reference and reference is not None
-    return x.new_zeros(x.shape), reference.new_zeros(reference.shape) if wanted else x.new_zeros(0)
+    if to_reference and reference is not None:
+        return x.new_zeros(x.shape), reference.new_zeros(reference.shape)
+    return x.new_zeros(x.shape), x.new_zeros(0)
 
 
 def _as_sets(tensor: Tensor, x: Tensor, reference: Tensor | None) -> Tensor:
