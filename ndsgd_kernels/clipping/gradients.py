@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge
 from ndsgd_kernels.clipping._torch import engine
 from ndsgd_kernels.clipping._torch.eager import unfused
 from ndsgd_kernels.clipping._torch.shards import Shards
-from ndsgd_kernels.clipping.analysis.graph import Graph, describe
+from ndsgd_kernels.clipping.analysis.graph import Graph, signature_of
 from ndsgd_kernels.clipping.analysis.plan import Analysis, analyse
 from ndsgd_kernels.clipping.analysis.samples import CallInputs, Samples, Source, declared_sources
 from ndsgd_kernels.clipping.errors import ClippingError
@@ -49,15 +49,8 @@ class BatchGradients:
                 f"a GradScaler scaled the gradient of {next(iter(request.names.values()))}, which "
                 "would move max_grad_norm. Pass it to attach as scaler"
             )
-        names, self._shapes = describe(snapshot)
-        self._signature = (
-            tuple(names),
-            tuple(self._shapes),
-            tuple(snapshot.wiring),
-            tuple([request.names.get(id(leaf)) for leaf in snapshot.leaves.values()]),
-            snapshot.marks_signature(),
-            self._samples,
-        )
+        names = tuple([request.names.get(id(leaf)) for leaf in snapshot.leaves.values()])
+        self._signature = signature_of(snapshot), names, self._samples
         known = recorder.plans.take(self._signature, snapshot.nodes)
         self._known: _Known = shards.with_weights(lambda: known or self._analyse(True))
         analysis = self._known.analysis
@@ -113,7 +106,7 @@ class BatchGradients:
         )
 
     def _analyse(self, defers_checks: bool) -> _Known:
-        graph = Graph(self._request.snapshot, self._shapes)
+        graph = Graph(self._request.snapshot)
         with unfused(), engine.without_autocast():
             names = self._request.names
             return _Known(analyse(graph, names, self._samples, FAST_RULES, defers_checks))

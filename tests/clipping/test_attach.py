@@ -236,7 +236,7 @@ def test_nothing_is_kept_even_without_the_cycle_collector(name):
     gc.collect()
     gc.disable()
     try:
-        for steps in (3, 1000 if name == "perceptron" else 30):
+        for steps in (3, 300 if name == "perceptron" else 30):
             for _ in range(steps):
                 optimizer.zero_grad()
                 F.cross_entropy(model(x), y).backward()

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from ndsgd_kernels.clipping.analysis import axes, kinds, probe
-from ndsgd_kernels.clipping.analysis.graph import Graph, Snapshot, describe
+from ndsgd_kernels.clipping.analysis.graph import Graph, Snapshot
 from ndsgd_kernels.clipping.analysis.layout import NOBODY, Layout
 from tests.clipping.gpu_nodes import gpu_nodes
 
@@ -137,7 +137,7 @@ def test_the_table_agrees_with_the_probe():
     with gpu_nodes():
         for result in (each for axis in range(3) for each in examples(axis)):
             snapshot = Snapshot([(result[0] if isinstance(result, tuple) else result).grad_fn])
-            for op in Graph(snapshot, describe(snapshot)[1]).vertices:
+            for op in Graph(snapshot).vertices:
                 if op.kind in axes._RULES:
                     with torch.no_grad():
                         check(op)

@@ -348,3 +348,19 @@ def test_inputs_without_a_tensor_need_a_declared_batch():
     clipper.declare_batch(5)
     F.cross_entropy(model(x.tolist()), y).backward()
     truth.assert_gradients(model, truth.clipped_mean(grads, 0.1))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_head_on_a_frozen_backbone(mode):
+    def forward(m, x):
+        with mode():
+            x = m.conv(x.contiguous(memory_format=torch.channels_last))
+            x = m.encoder(x.flatten(2).mT).mT.unflatten(2, x.shape[2:])
+            x = F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last), 1)
+        return m.head(x.flatten(1).clone())
+
+    conv = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.Hardswish(True), nn.MaxPool2d(2))
+    encoder = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    model = zoo.Bare(forward, conv=conv, encoder=encoder).eval().requires_grad_(False)
+    model.head = nn.Linear(4, 3)
+    truth.check_classifier(model, zoo.pictures(4), torch.randint(3, (4,)))

@@ -166,6 +166,8 @@ FAST = {
     "normalised columns": (vectors, lambda: between(lambda m, x: x @ F.normalize(m.w, dim=0), w=(WIDTH, WIDTH))),
     "standardised filters": (pictures, lambda: Custom(standardised, w=(6, 2, 5, 5), gain=(6, 1, 1, 1))),
     "bilinear": (vectors, lambda: between(lambda m, x: m.b(x, x.cos()), b=nn.Bilinear(WIDTH, WIDTH, WIDTH))),
+    "shifted scale": (sequences, lambda: between(lambda m, x: x * (1 + m.w), w=(WIDTH,))),
+    "pooled channels last": (pictures, lambda: Custom(lambda m, x: F.adaptive_avg_pool2d(m.c(x.contiguous(memory_format=torch.channels_last)), 1), c=nn.Conv2d(4, 6, 3))),
     "like layers": (sequences, lambda: stack(*(nn.Sequential(square(), nn.LayerNorm(WIDTH), nn.Tanh(), nn.RMSNorm(WIDTH, 0.1)) for _ in range(3)))),
     "bags of a sample": (words, lambda: Custom(lambda m, x: m.bag(x.view(-1, 2)).view(len(x), -1), bag=nn.EmbeddingBag(WORDS, WIDTH))),
     "spectral norm": (vectors, lambda: stack(parametrizations.spectral_norm(square()).eval())),

@@ -27,6 +27,7 @@ def accuracy(output):
         ("lightning_callback", "lightning"),
         ("huggingface_trainer", "transformers"),
         ("accelerate_loop", "accelerate"),
+        ("preferences", "trl"),
     ],
 )
 def test_in_one_process(name, framework, capsys, monkeypatch, tmp_path):

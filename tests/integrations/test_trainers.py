@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ndsgd_kernels as nk
+from ndsgd_kernels.clipping.execution.rules import fused_head
 from tests.clipping import truth
 
 hf = pytest.importorskip("transformers")
@@ -66,8 +67,8 @@ def check_step(trainer, grads, tolerance=2e-4):
     [
         {},
         {"lora": True},
-        {"tied": True, "gradient_checkpointing": False},
-        {"padding_free": True, "max_length": None, "attention": "eager"},
+        {"tied": True, "gradient_checkpointing": False, "logits": 1},
+        {"padding_free": True, "max_length": None, "attention": "eager", "logits": 1},
         {"packing": True, "max_length": 16, "lora": True},
         {"packing": True, "max_length": 16, "tied": True, "pad_to_multiple_of": 64},
         {"padding_free": True, "max_length": None, "gradient_accumulation_steps": 2}
@@ -75,8 +76,9 @@ def check_step(trainer, grads, tolerance=2e-4):
     ],
     ids=str,
 )
-def test_supervised_fine_tuning(options, tmp_path):
+def test_supervised_fine_tuning(options, tmp_path, monkeypatch):
     options = dict(options)
+    monkeypatch.setattr(fused_head, "BLOCK_ELEMENTS", options.pop("logits", 1 << 24))
     lora = peft.LoraConfig(init_lora_weights=False) if options.pop("lora", False) else None
     model = llama(
         tie_word_embeddings=options.pop("tied", False),

@@ -59,6 +59,7 @@ class Schema:
     written: str | None  # the argument that the op changes in place
     is_pointwise: bool
     is_random: bool
+    is_composite: bool  # made of other ops
 
 
 @functools.cache
@@ -74,4 +75,6 @@ def schema_of(op: Any) -> Schema | None:
         next((each.name for each in writes), None),
         torch.Tag.pointwise in op.tags,
         torch.Tag.nondeterministic_seeded in op.tags,
+        torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"),
     )

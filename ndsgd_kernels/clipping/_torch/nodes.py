@@ -32,9 +32,10 @@ def kind_of(name: str) -> str:
 
 def output_shapes(node: Node) -> tuple[Shape, ...]:
     """The shapes of the forward op's outputs."""
-    return tuple(
-        [NESTED if each.is_nested_tensor else tuple(each.shape) for each in node._input_metadata]
-    )
+    outputs = node._input_metadata
+    if len(outputs) == 1 and not outputs[0].is_nested_tensor:  # the usual case, in half the time
+        return (tuple(outputs[0].shape),)
+    return tuple([NESTED if each.is_nested_tensor else tuple(each.shape) for each in outputs])
 
 
 def output_dtype(node: Node, output: int = 0) -> torch.dtype:
@@ -51,7 +52,11 @@ def number(node: Node) -> int:
 
 def setting(node: Node, name: str) -> Any:
     """A saved argument that is not a tensor, or None if the op has none of that name."""
-    return _signed(getattr(node, f"_saved_{name}", None))
+    return _signed(getattr(node, attribute_of(name), None))
+
+
+def attribute_of(setting: str) -> str:
+    return f"_saved_{setting}"
 
 
 def _signed(value: Any) -> Any:

@@ -39,20 +39,22 @@ def keeps_order(op: Vertex, index: int, shape: Shape, result: Shape) -> bool:
         return shape == result
     if kind == "CopySlices":
         return not any(op.inputs[1:]) and op.read(nodes.in_place_op) in kinds.ELEMENTWISE
-    return kind == "AsStrided" and _reshapes_a_product(op, result)
+    return kind == "AsStrided" and _is_row_major_view(op, result)
 
 
-def _reshapes_a_product(op: Vertex, shape: Shape) -> bool:
-    """An in-place op after a Linear on three axes leaves this view of a row-major matrix."""
+def _is_row_major_view(op: Vertex, shape: Shape) -> bool:
+    """A strided view keeps the order if it is row-major, and its base is known to be.
+
+    An in-place op after a Linear on three axes leaves one, as does a channels-last global pool.
+    """
     base = op
     while base.kind in ("AsStrided", "CopySlices") and (edge := base.inputs[0]):
         base = edge[0]
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return (
-        base.kind == "Addmm"
-        and math.prod(base.shapes[0]) == math.prod(shape)
-        and op.setting("stride") == strides
-    )
+    is_pooled = base.kind == "Mean" and base.shapes[0][2:] == (1, 1)
+    if not (base.kind == "Addmm" or is_pooled) or math.prod(base.shapes[0]) != math.prod(shape):
+        return False
+    strides = enumerate(op.setting("stride"))
+    return all(shape[a] == 1 or stride == math.prod(shape[a + 1 :]) for a, stride in strides)
 
 
 def carry_forward(layout: Layout, axes: AxisMap, shape: Shape, result: Shape) -> Layout | None:

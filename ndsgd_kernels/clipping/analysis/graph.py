@@ -1,6 +1,7 @@
 """A Python copy of the graph behind a loss: autograd's nodes, and the taped ops beside them."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -30,8 +31,9 @@ class Snapshot:
     def __init__(self, roots: Sequence[Node]) -> None:
         self.nodes: list[Node] = []
         self.wiring: list[int] = []  # for each node, its number of edges, then their ends
+        self.has_stranger: set[int] = set()  # an operand that has no node
         self.marks: dict[int, Marks] = {}
-        self._places: dict[Node, int] = {None: -1}
+        self._places: dict[Node, int] = {}
         for root in roots:
             self.place_of(root)
         self.reached = len(self.nodes)  # by the gradient; the tape leads to the rest
@@ -73,8 +75,12 @@ class Snapshot:
             wiring.append(len(edges))
             for to, output in edges:
                 if (place := places.get(to)) is None:
-                    place = places[to] = len(found)
-                    found.append(to)
+                    if to is None:
+                        place = -1
+                        self.has_stranger.add(done - 1)
+                    else:
+                        place = places[to] = len(found)
+                        found.append(to)
                 wiring += place, output
 
 
@@ -86,6 +92,7 @@ class Evidence:
 
     def __init__(self) -> None:
         self.reads: dict[tuple[int, Callable[..., Any], tuple[Any, ...]], Any] = {}
+        self.settings: dict[tuple[int, str], Any] = {}  # most reads, kept for a quicker check
         self.is_complete = True  # False once something was used that cannot be compared cheaply
 
     def add(self, key: tuple[int, Callable[..., Any], tuple[Any, ...]], value: Any) -> None:
@@ -96,6 +103,9 @@ class Evidence:
         self.reads[key] = value
 
     def holds_for(self, found: list[Node]) -> bool:
+        settings = [getattr(found[place], attribute, None) for place, attribute in self.settings]
+        if settings != list(self.settings.values()):
+            return False
         for (place, function, arguments), value in self.reads.items():
             now = function(found[place], *arguments)
             if isinstance(value, Tensor):
@@ -152,7 +162,9 @@ class Vertex:
 
     def setting(self, name: str) -> Any:
         """A saved argument that is not a tensor, for a decision of the analysis."""
-        return self.read(nodes.setting, name)
+        attribute = nodes.attribute_of(name)
+        self.evidence.settings[self.place, attribute] = getattr(self.node, attribute, None)
+        return nodes.setting(self.node, name)
 
     def values(self, name: str) -> Tensor:
         """A saved index or mask, for a decision of the analysis."""
@@ -168,8 +180,8 @@ class Vertex:
 
 
 class Graph:
-    def __init__(self, snapshot: Snapshot, shapes: Sequence[Sequence[Shape]]) -> None:
-        self.evidence = Evidence()
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.evidence, shapes = Evidence(), shapes_of(snapshot)
         self.vertices = [
             Vertex(place, node, each, self.evidence)
             for place, (node, each) in enumerate(zip(snapshot.nodes, shapes, strict=True))
@@ -203,17 +215,34 @@ class Graph:
             vertex.node = None
 
 
-def describe(snapshot: Snapshot) -> tuple[list[str], list[tuple[Shape, ...]]]:
-    """Each node's name, and the shapes of its outputs."""
-    names, shapes = [], []
-    for node in snapshot.nodes:
-        if type(node) is TapedOp:
-            names.append(f"{node.kind}{node.operand_shapes}")
-            shapes.append(node.shapes)
-        else:
-            names.append(node.name())
-            shapes.append(nodes.output_shapes(node))
-    return names, shapes
+def shapes_of(snapshot: Snapshot) -> list[tuple[Shape, ...]]:
+    """The shapes of each node's outputs."""
+    return [
+        node.shapes if type(node) is TapedOp else nodes.output_shapes(node)
+        for node in snapshot.nodes
+    ]
+
+
+def signature_of(snapshot: Snapshot) -> Hashable:
+    """Equal for two graphs only if their ops, wiring and shapes are.
+
+    A node's shape costs more to read than all else about it, so one that follows from the shapes
+    of the node's inputs is left out.
+    """
+    types = tuple(map(type, snapshot.nodes))
+    shapes: list[Any] = [leaf.shape for leaf in snapshot.leaves.values()]
+    has_stranger, leaf_type = snapshot.has_stranger, nodes.accumulator_type()
+    for place, (node, node_type) in enumerate(zip(snapshot.nodes, types, strict=True)):
+        if node_type is TapedOp:
+            shapes += node.kind, node.operand_shapes, node.shapes
+        elif node_type is not leaf_type and (place in has_stranger or not _follows(node_type)):
+            shapes += node.name(), nodes.output_shapes(node)
+    return types, tuple(snapshot.wiring), tuple(shapes), snapshot.marks_signature()
+
+
+@functools.cache
+def _follows(node_type: type) -> bool:
+    return nodes.kind_of(node_type.__name__) in kinds.SHAPED_BY_INPUTS
 
 
 def sources_of(vertex: Vertex) -> list[Vertex]:

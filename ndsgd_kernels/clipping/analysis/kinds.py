@@ -115,6 +115,12 @@ DATA_SHAPED = _family("""
 LAYERS = {*MATMULS, *LAYER_NORMS, *BATCH_NORMS, "NativeGroupNorm", "Convolution", "Linear"}
 SUMS = _family("Add Sub") | JOINS
 
+# The commonest ops whose result has a shape that those of their differentiable inputs decide.
+SHAPED_BY_INPUTS = SOFTMAXES | _family("""
+    T Clone ToCopy Alias Add Sub Mul Div Neg Pow Rsqrt Relu Gelu Silu Tanh Sigmoid NativeDropout
+    Mm Addmm Bmm NativeLayerNorm NativeGroupNorm FusedRmsNorm
+""")
+
 KNOWN = frozenset().union(
     *(RESHAPES, PERMUTES, ELEMENTWISE, ALONG_AXES, BATCH_FIRST, ALL_BATCH_FIRST, LAYERS),
     *(ATTENTION, DISTANCE_MATRICES, ROUTING, (INPUT, READ_REGION, WRITE_REGION, TIME_SCAN, UNPACK)),

@@ -106,6 +106,8 @@ class Ownership:
             found = nested.result_layouts(op, owned, self.batch)
         elif op.kind in kinds.ELEMENTWISE and _are_alike(op, owned):
             found = {0: owned[followed[0]]}
+        elif op.kind == "AsStrided" and axes.keeps_order(op, 0, op.input_shape(0), op.shapes[0]):
+            found = {0: owned[0]}
         elif op.is_taped and op.kind not in kinds.KNOWN:
             found = probe.taped_layouts(op, owned, self.batch) if self.may_probe else {}
         else:

@@ -170,7 +170,10 @@ class Plan:
             vertex = edge[0]
             if is_leaf(vertex):
                 return vertex
-            if vertex.kind not in KEEP_NORMS or vertex.is_hooked:
+            # Gemma's norms scale by 1 + weight.
+            is_shifted = vertex.kind in ("Add", "Sub") and vertex.inputs[1:] == [None]
+            is_shifted = is_shifted and vertex.operand_shapes[0] == vertex.shapes[0]
+            if not (vertex.kind in KEEP_NORMS or is_shifted) or vertex.is_hooked:
                 break
             edge = vertex.source(0)
         return None

@@ -79,7 +79,7 @@ class Trace:
             return dict(layouts)
         ownership, found = self.ownership, dict[int, Layout | None]()
         forward = ownership.layouts.get(op, {})
-        is_as_forward = all(n in forward and each.equals(forward[n]) for n, each in layouts.items())
+        is_as_forward = all(self._fits(op, n, each, forward.get(n)) for n, each in layouts.items())
         followed = ownership.followed.get(op, ()) if is_as_forward else ()
         unknown = []
         for index, source, output in operands:
@@ -100,6 +100,12 @@ class Trace:
             for index, each in owners.items():
                 found[index] = probe.gradient_layout(op, each, self.batch, has_gaps)
         return found
+
+    def _fits(self, op: Vertex, output: int, gradient: Layout, forward: Layout | None) -> bool:
+        """Whether a gradient is laid out as the output is, but for gaps that a later sum filled."""
+        if forward is None or not forward.has_gaps:
+            return forward is not None and gradient.equals(forward)
+        return merge(gradient, forward, op.shapes[output], self.batch) is gradient
 
     def _look_up(
         self, op: Vertex, index: int, layouts: dict[int, Layout], found: dict[int, Layout | None]

@@ -233,6 +233,9 @@ def _normalised(op: Vertex, shape: Shape, plan: Plan) -> Step:
     if math.prod(part) > 1 and not all(_keeps_axis(vertex, axis) for vertex in behind):
         return None
 
+    norms = [vertex for vertex in behind if vertex.kind not in ("ClampMin", kinds.LEAF)]
+    is_euclidean = [(v.kind, v.setting("ord")) for v in norms] == [("LinalgVectorNorm", 2)]
+
     def as_rows(tensor: Tensor) -> Tensor:
         return tensor.expand(shape).movedim(axis, 0).flatten(1)
 
@@ -244,8 +247,11 @@ def _normalised(op: Vertex, shape: Shape, plan: Plan) -> Step:
             root = [GradientEdge(divisor.node, output)]
             (slope,) = torch.autograd.grad(root, [leaves[0].leaf], [ones], retain_graph=True)
         slope = as_rows(slope)
-        factors = rows.dots(weight / sizes.square())
-        along, lengths = rows.dots(slope / sizes), slope.square().sum(1).to(factors.dtype)
+        dots, lengths = rows.dots(weight), _row_dots(slope, slope)
+        factors = dots / sizes.T.square()
+        # The slope of a Euclidean norm lies along the row, which spares a second product.
+        ratios = _row_dots(slope, weight) / _row_dots(weight, weight).clamp(min=1e-30)
+        along = (dots * ratios if is_euclidean else rows.dots(slope)) / sizes.T
         if math.prod(part) == 1:
             factors, along, lengths = factors.sum(1)[:, None], along.sum(1)[:, None], lengths.sum()
         return rows.squared_norms(1 / sizes) + (factors * (factors * lengths - 2 * along)).sum(
@@ -253,6 +259,10 @@ def _normalised(op: Vertex, shape: Shape, plan: Plan) -> Step:
         ), {}
 
     return "normalised", leaves[0], run
+
+
+def _row_dots(first: Tensor, second: Tensor) -> Tensor:
+    return torch.linalg.vecdot(first, second).to(widest(first.device))
 
 
 def _divided(op: Vertex, shape: Shape, plan: Plan) -> Step:

@@ -209,23 +209,21 @@ class Passes:
     def _backward_from_uses(self, factors: dict[Layer, Tensor], scale: float | Tensor) -> None:
         idle = self._idle_parameters()
         totals = self._weighted_sums(factors, scale)
-        for first, members in self._members.items():
-            totals.update(zip(members, totals[first].unbind(), strict=True))
+        roots: list[Tensor | GradientEdge] = []
+        grads: list[Tensor] = []
         for op, index in self._plan.trace.loss.penalties:
             if op in self._received and (penalty := op.run(self._received[op])[index]) is not None:
                 totals[op, index] = penalty * scale
-        roots: list[Tensor | GradientEdge] = []
-        grads = []
-        with torch.enable_grad():
-            for (op, index), total in totals.items():
-                source, output = op.source(index)
-                shape = source.shapes[output]
-                grads.append(total if total.shape == shape else total.reshape(shape))
-                # Autograd copies a gradient that we still hold, but adopts a node's fresh view.
-                if is_leaf(source) and not total.is_sparse and total.numel() > MOST_COPIED_ELEMENTS:
-                    roots.append(source.leaf.view(shape))
-                else:
-                    roots.append(GradientEdge(source.node, output))
+        for first, total in totals.items():
+            members, shape = self._members.get(first, [first]), first[0].input_shape(first[1])
+            total = total if total.is_sparse else total.reshape(len(members), *shape)
+            if total.numel() <= MOST_COPIED_ELEMENTS * len(members) or total.is_sparse:
+                if self._schedule.transposed.issuperset(members):
+                    total, members = total.mT, [(op.source(index)[0], 0) for op, index in members]
+                roots += [op.input_edge(index) for op, index in members]
+            else:
+                roots += [_adopting(*member) for member in members]
+            grads += [total] if total.is_sparse else total.unbind()
         zeros = [torch.zeros_like(parameter) for parameter in idle]
         parameters = list(self._request.leaves.values())
         accumulate([*roots, *idle], [*grads, *zeros], parameters, self._request.retain_graph)
@@ -298,6 +296,15 @@ class Passes:
             accumulate([request.loss], [grad], parameters, request.retain_graph or not is_last)
         finally:
             _remove(handles)
+
+
+def _adopting(op: Vertex, index: int) -> Tensor | GradientEdge:
+    """Autograd copies a gradient that we still hold, but adopts a view that a node makes."""
+    source = op.source(index)[0]
+    if not is_leaf(source):
+        return op.input_edge(index)
+    with torch.enable_grad():
+        return source.leaf.view_as(source.leaf)
 
 
 def _with(grads: Grads, index: int, grad: Tensor) -> Grads:

@@ -28,6 +28,13 @@ class Schedule:
         stacked = {op for stack in self.stacks for op in stack.ops}
         self.single_uses = [(use, rule) for use, rule in plan.uses if use.op not in stacked]
         self.rules = plan.rules()
+        # Linear multiplies by weight.T, whose node need not run only to transpose a sum back.
+        self.transposed = {
+            operand
+            for operand, leaf in plan.direct.items()
+            if (view := operand[0].source(operand[1])[0]).kind == "T" and view.source(0)[0] is leaf
+            if len(view.shapes[0]) == 2
+        }
 
     def general_cost(self) -> tuple[float, Vertex] | None:
         """For one sample, the general rule's share of a plain step, and its largest parameter."""

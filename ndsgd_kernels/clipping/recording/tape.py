@@ -18,6 +18,7 @@ from torch import Tensor
 from ndsgd_kernels.clipping._torch import dispatch
 from ndsgd_kernels.clipping._torch.stand_ins import Function
 from ndsgd_kernels.clipping.analysis import kinds
+from ndsgd_kernels.clipping.recording import templates
 from ndsgd_kernels.clipping.recording.marks import Value, marks_of
 from ndsgd_kernels.clipping.recording.taped_op import NOTHING, TapedOp, kind_for, shape_of
 
@@ -51,7 +52,7 @@ class _Followed:
         with dispatch.as_plain_tensors() if is_alone else _with_plain_types([args, kwargs]):
             if is_query or name in _COPIES or not current().is_recording:
                 return func(*args, **kwargs)
-            return current().run(func, args, kwargs)
+            return (current().run if is_alone else current().watch)(func, args, kwargs)
 
 
 @functools.cache
@@ -90,8 +91,12 @@ class Tape:
         self._clock = 0  # counts writes in place, so that a view knows when it is out of date
         # By the tensor's id: the tensor, its value, and the clock's time when that was set.
         self._values: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
-        self._fresh: list[Tensor] = []  # results of the running function
+        self._templates: dict[Any, tuple[templates.Template, bool]] = {}  # and whether it writes
+        # Of the function that is being watched:
+        self._fresh: list[Tensor] = []  # its results
+        self._made: list[TapedOp] = []
         self._scalars: list[Value] = []  # that it has read as numbers
+        self._is_repeatable = True  # from a template
 
     @property
     def is_recording(self) -> bool:
@@ -105,7 +110,7 @@ class Tape:
     def close(self) -> None:
         self._users -= 1
         if not self._users:
-            values, self._values = self._values, {}
+            values, self._values, self._made = self._values, {}, []
             for reference, _, _ in values.values():
                 if (tensor := reference()) is not None:
                     _release(tensor)
@@ -125,8 +130,41 @@ class Tape:
             with dispatch.as_plain_tensors():
                 self._value_of(tensor)
 
-    def run(self, func: Any, args: Any, kwargs: Any, is_detaching: bool = False) -> Any:
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Call a function on plain or followed tensors, from its template if it has one."""
+        tensors: list[Tensor] = []
+        try:
+            arguments = templates.key_of((args, kwargs), tensors)
+        except templates.Unusual:
+            return self.watch(func, args, kwargs)
+        given = list(map(self._value_of, tensors))
+        key = func, arguments, tuple([type(source) for source, _ in given])
+        # A write to a view changes its base too, which a template knows nothing of.
+        if (known := self._templates.get(key)) is None or (known[1] and _is_view(tensors[0])):
+            return self._learn(key, given, tensors[:1], func, args, kwargs)
+        result = func(*args, **kwargs)
+        self._clock += known[1]
+        for tensor, value in zip(tensors_in(result), known[0].apply(given), strict=True):
+            if type(value[0]) is TapedOp and tensor.grad_fn is None:
+                self._set(tensor, value)
+                _hold(tensor)
+        return result
+
+    def _learn(self, key: Any, given: list[Value], first: list[Tensor], *call: Any) -> Any:
+        clock, result = self._clock, self.watch(*call)
+        made, self._made, writes = self._made, [], clock != self._clock
+        if self._is_repeatable and (not writes or any(result is each for each in first)):
+            results = list(map(self._value_of, tensors_in(result)))
+            if template := templates.Template.of(given, made, results):
+                if len(self._templates) >= templates.MOST_TEMPLATES:
+                    self._templates.clear()
+                self._templates[key] = template, writes
+        return result
+
+    def watch(self, func: Any, args: Any, kwargs: Any, is_detaching: bool = False) -> Any:
+        """Call a function, and record each op that it comes to."""
         self._is_running, self._is_detaching = True, is_detaching
+        self._made, self._is_repeatable = [], True
         try:
             with dispatch.watching(self._record):
                 return func(*args, **kwargs)
@@ -164,11 +202,15 @@ class Tape:
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = dispatch.schema_of(op)
+        self._is_repeatable &= schema is not None
         if schema is None or schema.name.endswith("_like") or schema.name.startswith("new_"):
             return op(*args, **kwargs)
+        kind = kind_for(schema)
+        if schema.is_composite and kind not in kinds.KNOWN:  # only inference_mode shows these whole
+            with dispatch.watching(self._record):
+                return op.decompose(*args, **kwargs)
         with dispatch.as_plain_tensors():
             named = dict(zip(schema.arguments, args, strict=False)) | kwargs
-            kind = kind_for(schema)
             indices = [name for name in named if name in _INDEX_ARGUMENTS]
             others = [name for name in named if name not in _INDEX_ARGUMENTS and name != "out"]
             operands = list(tensors_in([named[name] for name in others + indices]))
@@ -177,6 +219,7 @@ class Tape:
             shapes = tuple(map(shape_of, operands))
             result = op(*args, **kwargs)
             results = list(tensors_in(result))
+            self._is_repeatable &= bool(results)
             if is_taped and schema.name == "_local_scalar_dense":
                 self._scalars += values
             elif self._scalars and not is_taped and len(results) == 1:
@@ -202,8 +245,9 @@ class Tape:
     def _note(self, op: TapedOp, results: list[Tensor], written: object) -> None:
         base = dispatch.base_of(written) if isinstance(written, Tensor) else None
         self._clock += written is not None
+        self._made.append(op)
         if base is not None and isinstance(written, Tensor) and not base.requires_grad:
-            before = self._value_of(base)
+            before, self._is_repeatable = self._value_of(base), False
             self._set(base, (_region(kinds.WRITE_REGION, written, base, (before, (op, 0))), 0))
             self._fresh.append(base)
         for output, tensor in enumerate(results):
@@ -211,6 +255,10 @@ class Tape:
             if gets_a_new_node or not tensor.requires_grad:
                 self._set(tensor, (op, output))
                 self._fresh.append(tensor)
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return dispatch.base_of(tensor) is not None
 
 
 def _has_tensor(value: object) -> bool:
@@ -253,5 +301,5 @@ def detach(plain: Function, tensor: Tensor) -> Tensor:
     """Stands in for `Tensor.detach`, whose result still belongs to the samples."""
     tape = current()
     if tape.calls and tape.is_recording and tensor.grad_fn is not None:
-        return tape.run(plain, (tensor,), {}, is_detaching=True)
+        return tape.watch(plain, (tensor,), {}, is_detaching=True)
     return plain(tensor)

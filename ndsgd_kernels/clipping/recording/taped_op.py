@@ -44,7 +44,7 @@ class TapedOp:
 
 @functools.cache
 def _known_kinds() -> dict[str, str]:
-    return {kind.lower(): kind for kind in kinds.KNOWN}
+    return {kind.lower(): kind for kind in (*kinds.KNOWN, "AsStrided")}
 
 
 def kind_for(schema: Schema) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ndsgd_kernels.clipping._torch.dispatch import as_plain_tensors
 from ndsgd_kernels.clipping.errors import ClippingError
 from ndsgd_kernels.clipping.recording.inputs import packed_sequences
 from ndsgd_kernels.clipping.recurrent import cells
@@ -128,7 +129,7 @@ def _scan(
     dtype, wide = inputs.dtype, accumulator(inputs.dtype)  # errors add up over time
     inputs, w_hh, *initial = (each.to(wide) for each in (inputs, w_hh, *initial))
     b_hh = None if b_hh is None else b_hh.to(wide)
-    with torch.no_grad(), _without_autocast(inputs):
+    with torch.no_grad(), _without_autocast(inputs), as_plain_tensors():  # and off the tape
         states, before, saved = CELLS[cell][0](steps, inputs, initial, w_hh, b_hh)
     hidden = HiddenGates.apply(inputs, w_hh, b_hh, before)
     # In a tuple, so that autograd makes no edge to the weight.
