@@ -91,7 +91,11 @@ def _setting(name: str, read: Any = None) -> Any:
     def assign(clipper: "Clipper", value: Any) -> None:
         clipper._configure(clipper._state.settings.with_values({name: value}))
 
-    return property(read or (lambda clipper: getattr(clipper._state.settings, name)), assign)
+    def given(clipper: "Clipper") -> Any:
+        """The argument of `attach` that has this name. It may be assigned between backwards."""
+        return getattr(clipper._state.settings, name)
+
+    return property(read or given, assign)
 
 
 class Clipper:
@@ -127,6 +131,7 @@ class Clipper:
 
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
+        """The `GradScaler` that scales the loss, if any. It may be assigned between backwards."""
         return self._state.scaler
 
     @scaler.setter

@@ -19,6 +19,7 @@ class Stateful:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned, in this release or an earlier one."""
         names = {name.lstrip("_"): name for name in self._saved}
         if state.get("version") != self._version or not names.keys() <= state.keys():
             raise ValueError(

@@ -35,6 +35,7 @@ def noise_matrix(kind: str | Sequence[int] | Tensor, classes: int, rate: float) 
 
 
 def check_noise_matrix(matrix: Tensor) -> Tensor:
+    """`matrix` [K, K] with its rows scaled to sum to 1. A row that is far from that raises."""
     matrix = torch.as_tensor(matrix)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"the noise matrix must be square, got {list(matrix.shape)}")
@@ -49,7 +50,10 @@ def check_noise_matrix(matrix: Tensor) -> Tensor:
 def corrupt_labels(
     labels: Tensor, matrix: Tensor, generator: torch.Generator | None = None
 ) -> Tensor:
-    """A copy of `labels` drawn from `matrix`; at one rate r for all classes, exactly ⌊rN⌋ move."""
+    """A copy of `labels` [N], drawn from `matrix` [K, K].
+
+    At one rate r for all classes, exactly ⌊rN⌋ labels move.
+    """
     matrix = check_noise_matrix(matrix).double().cpu()
     device, labels = torch.as_tensor(labels).device, check_labels(labels, len(matrix)).cpu()
     moves = matrix * (1 - torch.eye(len(matrix)))

@@ -18,7 +18,7 @@ def critical_sample_ratio(
     radius: float = 0.3,
     generator: torch.Generator | None = None,
 ) -> float:
-    """The share of `x` whose prediction a noisy gradient search flips within an L∞ ball.
+    """The share of `x` [B, ...] whose prediction a noisy gradient search flips within an L∞ ball.
 
     `step_size`, `jitter` and `radius` are in units of `data_range` / 255, where `data_range` is
     the largest input value minus the smallest. The model's gradients are left alone.

@@ -14,7 +14,7 @@ from ndsgd_kernels.noisy_labels.places import Places, check_labels
 class LimitedGD(Stateful):
     """Keeps the weights that fit the given labels best relative to a few planted wrong ones.
 
-    Train, by any method, on `labels`: the given ones with a random `share` shifted to the next
+    Train, by any method, on `labels` [N]: the given ones with a random `share` shifted to the next
     class (`reverse` marks them). Call `end_epoch` after each epoch and `restore` at the end.
     `lors` holds each epoch's LoR, and `best_epoch` the highest one's, counted from 1.
     """
