@@ -68,6 +68,21 @@ def test_each_fragment_runs(page):
             assert all(parameter.isfinite().all() for parameter in names["model"].parameters())
 
 
+def test_the_adapters_attach(tmp_path):
+    lightning, hf = pytest.importorskip("lightning"), pytest.importorskip("transformers")
+    for_lightning, for_trainer, for_accelerate = blocks("frameworks", "python")[:3]
+    names = {"L": lightning}
+    exec(for_lightning, names)
+    assert isinstance(names["trainer"].callbacks[0], names["NDSGDCallback"])
+
+    trainer = hf.Trainer(yours()["model"], hf.TrainingArguments(tmp_path))
+    exec(for_trainer, names := {"trainer": trainer})
+    assert isinstance(trainer.callback_handler.callbacks[-1], names["NDSGDCallback"])
+
+    exec(for_accelerate, names := yours() | {"accelerator": trainer.accelerator})
+    assert isinstance(names["clipper"], nk.Clipper)
+
+
 @pytest.mark.parametrize("page", ["audit", "from-cleanlab"])
 def test_the_audits_find_the_wrong_labels(page):
     wrong = run_page(page)["report"].wrong
