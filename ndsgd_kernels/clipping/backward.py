@@ -103,7 +103,9 @@ class ClippedBackward:
             is_watched = tuner.watches(step)
         if settings.is_tuned and batch.size:
             # The graph's saved tensors are read first, as measuring frees them.
-            if (found := loss_graph.loss_weights(loss, request.grad, batch.size)) is not None:
+            if (
+                found := loss_graph.loss_weights(loss, request.grad, batch.sum_by_sample)
+            ) is not None:
                 loss_weights = found.to(loss.device, dtype) * unit
             if is_watched and self._looks_for_turn():
                 self._show_witness(loss)

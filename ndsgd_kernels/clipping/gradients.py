@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge
 
 from ndsgd_kernels.clipping._torch import engine
 from ndsgd_kernels.clipping._torch.eager import unfused
+from ndsgd_kernels.clipping._torch.nodes import Node
 from ndsgd_kernels.clipping._torch.shards import Shards
 from ndsgd_kernels.clipping.analysis.graph import Graph, signature_of
 from ndsgd_kernels.clipping.analysis.plan import Analysis, analyse
@@ -85,6 +86,16 @@ class BatchGradients:
         with unfused(), engine.without_autocast():
             self._passes.deliver(factors, scale)
         self._finish()
+
+    def sum_by_sample(self, node: Node, output: int, values: Tensor) -> Tensor | None:
+        """[B] from values in the shape of a node's output, or None if the samples do not own it."""
+        graph, plan = self._known.analysis.graph, self._known.analysis.plan
+        if node is None or plan is None:
+            return None
+        vertex = graph.vertices[self._request.snapshot.place_of(node)]
+        layout = plan.trace.ownership.of(vertex, output)
+        fits = values.shape == vertex.shapes[output]
+        return layout.sum(values, plan.batch) if layout and fits else None
 
     def _find_samples(self) -> Samples:
         snapshot, recorder = self._request.snapshot, self._recorder

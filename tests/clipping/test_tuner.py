@@ -176,7 +176,9 @@ def test_positive_weights_smoothing_and_penalties_are_read():
 
     def read(loss):
         with torch.no_grad():
-            weights = loss_graph.loss_weights(loss, torch.ones(()), 8)
+            weights = loss_graph.loss_weights(
+                loss, torch.ones(()), lambda _, __, w: w.reshape(8, -1).sum(1)
+            )
         return None if weights is None else weights / weights[0]
 
     penalty = sum(p.square().sum() for p in model.parameters())
@@ -256,3 +258,18 @@ def test_it_resumes_bit_for_bit(stop, monkeypatch):
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert resumed.state_dict()["tuner"]["values"] == whole.state_dict()["tuner"]["values"]
     assert resumed.turning_point == 17
+
+
+def test_loss_weights_follow_the_samples_and_not_a_size():
+    """As many time steps as samples come first, and the weights are the samples'."""
+    x, weights = torch.randn(4, 4, 3), torch.tensor([1.0, 9.0, 0.1, 3.0])
+    results = []
+    for batch_dim, steps in enumerate([x, x.transpose(0, 1)]):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 2)
+        nk.attach(model, torch.optim.SGD(model.parameters()), batch_dim=batch_dim)
+        (
+            model(steps).square().sum(2) * (weights if batch_dim else weights[:, None])
+        ).mean().backward()
+        results.append(model.weight.grad)
+    torch.testing.assert_close(*results)

@@ -50,7 +50,8 @@ def _cell(cell: str, plain: Function, x: Tensor, state: Any, *weights: Any) -> A
     """A GPU's fused cell adds the biases itself. In the products they take the usual rule."""
     if not (is_active() and has_fused_cells(x)):
         return plain(x, state, *weights)
-    w_ih, w_hh, b_ih, b_hh = (*weights, None, None)[:4]
+    w_ih, w_hh = weights[:2]
+    b_ih, b_hh = (*weights[2:], None, None)[:2]
     hidden, last = state if cell == "lstm" else (state, state)
     fused = getattr(torch.ops.aten, f"_thnn_fused_{cell}_cell")
     results = fused(F.linear(x, w_ih, b_ih), F.linear(hidden, w_hh, b_hh), last)

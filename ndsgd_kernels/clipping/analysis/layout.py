@@ -88,6 +88,15 @@ class Layout:
                 return line.reshape(-1, *[1] * (len(shape) - axis - 1))
         return torch.cat([values, values.new_zeros(1)])[self.owner_map(shape).to(values.device)]
 
+    def sum(self, values: Tensor, batch: int) -> Tensor:
+        """[B]: the total of each sample's elements."""
+        if self.owners is None:
+            stride = self.digits[0].stride if self.digits else 1
+            return values.reshape(-1, batch, stride).sum((0, 2))
+        owners = self.owner_map(tuple(values.shape)).to(values.device)
+        slots, parts = owners.flatten() % (batch + 1), values.sum_to_size(owners.shape).flatten()
+        return values.new_zeros(batch + 1).index_add_(0, slots, parts)[:-1]
+
     def equals(self, other: "Layout") -> bool:
         """True only if it is certain without reading from a GPU."""
         if self.digits != other.digits:

@@ -4,7 +4,7 @@ Watching costs some 50 µs an op, and a frozen backbone has hundreds. The same f
 of the same shapes, with the same other arguments, means the same whatever their values.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ class Unusual(Exception):
     """The call takes something that a key cannot stand for."""
 
 
-def key_of(value: Any, tensors: list[Tensor]) -> Hashable:
+def key_of(value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     """What decides the meaning of these arguments. Their tensors are added to `tensors`."""
     kind = type(value)
     if kind in _PLAIN:

@@ -1,6 +1,6 @@
 """What the tuner reads off the autograd graph: the loss's weights, the features and the inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import torch
@@ -24,15 +24,16 @@ _LAYERS = {"Addmm": ("mat1", 2), "Mm": ("self", 1), "Convolution": ("input", 1)}
 _MEAN = 1  # as a loss's node saves its reduction
 
 Path = tuple[tuple[Node, int], ...]  # from the loss down: each node, and the edge taken from it
+# From a node, one of its outputs and values of that shape to [B], if the samples own that output.
+SumBySample = Callable[[Node, int, Tensor], Tensor | None]
 
 
-def loss_weights(loss: Tensor, grad: Tensor, batch: int) -> Tensor | None:
+def loss_weights(loss: Tensor, grad: Tensor, sum_by_sample: SumBySample) -> Tensor | None:
     """[B]: the factor on each sample's own loss, or None if the loss weights no sample.
 
     From the loss down to the first nonlinear op, the gradient is made of weights alone. For
     `cross_entropy(logits, y, weight=w)` it reaches log_softmax's [B, K] with −w[y] / Σ w[y] in each
-    row, and for `(losses * w).mean()` it is w / B. A term without one row for each sample, such as
-    a loss over flattened tokens, is left out: clipping does not disturb weights within a sample.
+    row, and for `(losses * w).mean()` it is w / B. A term that no sample owns is left out.
     """
     total = None
     for path, node, is_weighted in islice(_linear_paths(loss.grad_fn), _MOST_NODES):
@@ -44,9 +45,10 @@ def loss_weights(loss: Tensor, grad: Tensor, batch: int) -> Tensor | None:
             weights = result[index] if isinstance(result, tuple) else result
             weights = weights.sum_to_size(_input_shape(each, index))
         if kind_of(node.name()) in _BINARY and (target := saved_tensor(node, "target")) is not None:
-            weights = weights * _binary_weights(node, target)
-        if weights.shape[:1] == (batch,):
-            rows = weights.float().abs().reshape(batch, -1).sum(1)
+            weights, path = weights * _binary_weights(node, target), ((node, 0),)
+        last, index = path[-1]
+        source, output = last.next_functions[index]
+        if (rows := sum_by_sample(source, output, weights.float().abs())) is not None:
             total = rows if total is None else total + rows
     return total
 

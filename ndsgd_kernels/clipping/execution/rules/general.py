@@ -1,6 +1,6 @@
 """Any other op: run its own backward once per sample, with the other samples' gradients zeroed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,18 +22,11 @@ class Replay:
 
     def has_gradient(self) -> Tensor:
         """[B]: which samples get any, as only the labelled nodes of a graph do."""
-        counts = torch.zeros(self._batch + 1)
-        for owners, is_nonzero in self._nonzero():
-            slots = (owners % (self._batch + 1)).flatten().cpu()
-            counts.index_add_(
-                0, slots, is_nonzero.sum_to_size(owners.shape).flatten().float().cpu()
-            )
-        return counts[:-1] > 0
-
-    def _nonzero(self) -> Iterator[tuple[Tensor, Tensor]]:
+        counts = torch.zeros(self._batch)
         for output, layout in self._layouts.items():
             if (grad := self._grads[output]) is not None:
-                yield layout.owner_map(tuple(grad.shape)), (grad != 0).int()
+                counts += layout.sum((grad != 0).float(), self._batch).cpu()
+        return counts > 0
 
     def __call__(self, sample: int) -> Sequence[Tensor | None]:
         """The sample's gradient for each input of the op."""
