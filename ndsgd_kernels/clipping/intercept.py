@@ -63,7 +63,7 @@ def install(handler: Handler) -> None:
             (torch.autograd, engine.ENTRY, eagerly(_run_backward)),
             (torch.amp.GradScaler, "scale", _scale),
             (Tensor, "register_hook", _register_hook),
-            (Tensor, "detach", tape.detach),
+            *((Tensor, name, tape.without_gradient) for name in ("detach", "argmax", "argmin")),
             *eager.stand_ins(),
             *recurrent.stand_ins(),
         ]:

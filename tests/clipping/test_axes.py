@@ -107,6 +107,7 @@ def examples(d):
 
 # These have no node on a CPU, or only the tape makes them. Others test them through whole models.
 WITHOUT_A_PLAIN_NODE = """
+    Isin
     Pointwise Copy Bernoulli Normal Poisson Bucketize FloorDivide LogSigmoidForward FusedDropout
     Argmax Argmin Any All Multinomial NllLossForward NllLoss2DForward CdistForward
     EmbeddingBagForwardOnly IndexPutImpl MaxPool2D CudnnGridSampler CudnnBatchNorm MiopenBatchNorm

@@ -364,3 +364,30 @@ def test_a_head_on_a_frozen_backbone(mode):
     model = zoo.Bare(forward, conv=conv, encoder=encoder).eval().requires_grad_(False)
     model.head = nn.Linear(4, 3)
     truth.check_classifier(model, zoo.pictures(4), torch.randint(3, (4,)))
+
+
+def spectrogram(x):
+    return torch.stft(x.flatten(1), 10, 5, window=x.new_ones(10), return_complex=True).abs().mT
+
+
+# What comes before the last layer, from [B, 4, 6] to [..., 6] with the samples first.
+UNRECORDED = {
+    "one-hot": lambda m, x: F.one_hot((x[..., 0] > 0).long(), 6).to(x),
+    "spectrogram": lambda m, x: spectrogram(x),
+    "singular values": lambda m, x: torch.linalg.svdvals(x.mT @ x + torch.eye(6)),
+    "membership": lambda m, x: torch.isin(x.long(), torch.tensor([0])).to(x),
+    "codes": lambda m, x: m.token * m.inner(x).argmax(-1, keepdim=True),
+    "a buffer": lambda m, x: (z := x.new_zeros(len(x), 5, 6), z[:, 1:].copy_(x))[0],
+    "padded rows": lambda m, x: nn.utils.rnn.pad_sequence(list(map(m.inner, x)), True),
+    "a token for each": lambda m, x: torch.stack([m.inner(torch.cat([m.token, r])) for r in x]),
+}
+
+
+@pytest.mark.parametrize("batch", [2, zoo.LENGTH])
+@pytest.mark.parametrize("name", UNRECORDED)
+def test_the_samples_are_followed_through(name, batch):
+    parts = {"inner": zoo.square(), "last": zoo.square(), "token": (1, 6)}
+    model = zoo.Bare(lambda m, x: m.last(UNRECORDED[name](m, x)), **parts).double()
+    x = zoo.sequences(batch).double()
+    grads = truth.gradients_of(model, [model(row).sin().sum() for row in x.split(1)])
+    truth.check_backward(model, grads, lambda _: model(x).sin().sum() / batch)

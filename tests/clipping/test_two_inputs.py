@@ -148,3 +148,18 @@ def test_data_that_left_torch_is_refused_until_an_output_is_declared():
     truth.check_backward(
         model, grads, lambda c: c.declare_batch(out := model(x)) or out.square().sum() / B
     )
+
+
+@pytest.mark.parametrize("batch", [1, 2, zoo.LENGTH])
+@pytest.mark.parametrize("meet", [torch.add, lambda shared, h: shared[:, :4] @ h])
+def test_a_shared_first_input_is_refused_until_the_samples_are_declared(meet, batch):
+    parts = {"first": zoo.square(), "last": zoo.square()}
+    model = zoo.Bare(lambda m, shared, x: m.last(meet(shared, m.first(x))), **parts)
+    shared, x = zoo.vectors(zoo.LENGTH), zoo.sequences(batch)
+    grads = truth.gradients_of(model, model(shared, x).square().mean((1, 2)))
+    with pytest.raises(nk.ClippingError, match="cannot tell"):
+        truth.check_backward(model, grads, lambda _: model(shared, x).square().mean())
+    truth.detach_all()
+    truth.check_backward(
+        model, grads, lambda c: c.declare_batch(x) or model(shared, x).square().mean()
+    )

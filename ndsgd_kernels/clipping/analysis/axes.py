@@ -5,6 +5,7 @@ For [B, T, m] @ [B, m, n], the left operand's map is [0, 1, None] and the right 
 """
 
 import math
+import re
 from collections.abc import Callable
 
 from ndsgd_kernels.clipping._torch import nodes, saved
@@ -17,6 +18,7 @@ from ndsgd_kernels.clipping.analysis.layout import Digit, Layout
 # the operand, or MOVED if the op moves or combines the indices.
 AxisMap = list[int | None]
 MOVED = -1
+_SPATIAL = re.compile(r"(?:Pool|Pad|Upsample\D+)(\d)D")
 Rule = Callable[[Vertex, int, Shape, Shape], AxisMap | None]  # op, operand, its shape, the result's
 
 
@@ -140,6 +142,9 @@ def _along_axes(op: Vertex, index: int, shape: Shape, result: Shape) -> AxisMap 
 
 
 def _batch_first(op: Vertex, index: int, shape: Shape, result: Shape) -> AxisMap:
+    if (spatial := _SPATIAL.search(op.kind)) and not index:  # each channel is on its own too
+        kept = len(result) - int(spatial[1])
+        return [axis if axis < kept else MOVED for axis in range(len(result))]
     has_rows = index == 0 or (op.kind in kinds.ALL_BATCH_FIRST and len(shape) > 1)
     axes: AxisMap = [0 if has_rows and shape else None, *[MOVED] * len(result)]
     if op.kind.startswith("NllLoss2D") and index == 0:  # [N, classes, H, W] to [N, H, W]
@@ -217,7 +222,7 @@ def _region_pool(op: Vertex, index: int, shape: Shape, result: Shape) -> AxisMap
 
 
 def _written(op: Vertex, index: int, shape: Shape, result: Shape) -> AxisMap:
-    """The tensor that is written to stays in place."""
+    """The first operand stays in place, as a tensor that is written to does."""
     return [MOVED if index else axis for axis in range(len(result))]
 
 
@@ -263,7 +268,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(kinds.ATTENTION, _attention),
     **dict.fromkeys(kinds.REGION_POOLS, _region_pool),
     **dict.fromkeys(("EmbeddingBag", "EmbeddingBagForwardOnly"), _bag),
-    **dict.fromkeys(("IndexPut", "IndexPutImpl", "MaskedScatter"), _written),
+    **dict.fromkeys(("IndexPut", "IndexPutImpl", "MaskedScatter", "Isin"), _written),
     "ConstantPadNd": _pad,
     "Embedding": _embedding,
     "GroupedMm": _grouped_matmul,

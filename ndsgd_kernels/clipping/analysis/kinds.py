@@ -124,5 +124,5 @@ SHAPED_BY_INPUTS = SOFTMAXES | _family("""
 KNOWN = frozenset().union(
     *(RESHAPES, PERMUTES, ELEMENTWISE, ALONG_AXES, BATCH_FIRST, ALL_BATCH_FIRST, LAYERS),
     *(ATTENTION, DISTANCE_MATRICES, ROUTING, (INPUT, READ_REGION, WRITE_REGION, TIME_SCAN, UNPACK)),
-    _family("Embedding Repeat ConstantPadNd GroupedMm Trilinear"),
+    _family("Embedding Repeat ConstantPadNd GroupedMm Trilinear Isin"),
 )

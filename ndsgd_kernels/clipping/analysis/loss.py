@@ -59,7 +59,7 @@ class LossSubgraph:
         is_output = not is_scalar and any((vertex, each) in self._outputs for each in outputs)
         if not (must_end or is_output):
             return self._extend(vertex, {})
-        layouts = {output: ownership.of(vertex, output) for output in outputs}
+        layouts = {output: ownership.filled(vertex, output) for output in outputs}
         if vertex in ownership.pairs and not has_other_users and self._are_scales(vertex, weights):
             if weights:
                 self.scales[vertex] = weights

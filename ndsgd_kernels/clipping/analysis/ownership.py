@@ -52,6 +52,17 @@ class Ownership:
             self._evaluate_through(vertex)
         return self.layouts.get(vertex, {}).get(output)
 
+    def filled(self, vertex: Vertex, output: int) -> Layout | None:
+        """The same, with what the model padded a sample's row with counted as that sample's."""
+        layout, shape = self.of(vertex, output), vertex.shapes[output]
+        if not (layout and layout.has_gaps) or any(each.has_gaps for each in self.seeds.values()):
+            return layout
+        owners = layout.owner_map(shape)
+        for axis in reversed(range(len(shape))):
+            if owners.numel() > owners.shape[axis] and (line := agreed(owners, [axis])) is not None:
+                owners = line
+        return from_owners(owners, shape, self.batch)
+
     def _evaluate_through(self, last: Vertex) -> None:
         """An op's taped twin is consulted only for what its autograd node leaves open."""
         fed, done = self.fed, self._done
@@ -151,7 +162,7 @@ class Ownership:
             followed.clear()  # the backward finds out for itself
             if self.may_probe and (layout := probe.result_layout(op, output, owned, self.batch)):
                 return layout
-            if not self.may_probe:
+            if not self.may_probe or len(op.shapes) > 1:  # one of several may have no gradient
                 return None
         return self._leading(op, output, owned, carried, followed, is_familiar)
 

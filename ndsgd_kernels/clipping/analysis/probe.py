@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -131,8 +132,12 @@ def result_layout(op: Vertex, output: int, owned: dict[int, Layout], batch: int)
     for layout in () if adds_rows else _likely_layouts(op, shape, owned, batch):
         found = gradient_owners(op, {output: layout}, list(owned), batch)
         pairs = [(each, maps[index].to(each.device)) for index, each in found.items()]
-        if any((a != NOBODY).any() for a, _ in pairs) and all(
-            ((a == b) | (a == NOBODY) | (b == NOBODY)).all() for a, b in pairs
+        is_witnessed = [bool((a != NOBODY).any()) for a, _ in pairs]
+        # What is written may cover all that was there, but each other input must be reached.
+        if (
+            any(is_witnessed)
+            and all(is_witnessed[1:])
+            and all(((a == b) | (a == NOBODY) | (b == NOBODY)).all() for a, b in pairs)
         ):
             return layout
     op.evidence.is_complete = False
@@ -187,20 +192,23 @@ def taped_layouts(op: Vertex, owned: dict[int, Layout], batch: int) -> dict[int,
     owned = {index: each for index, each in owned.items() if _can_be_nan(operands[index])}
     op.evidence.is_complete = False
 
-    def reached(poisoned: Tensor) -> dict[int, Tensor]:
+    def reached(poison: Callable[[Tensor], Tensor], poisoned: Tensor) -> dict[int, Tensor]:
         changed = {}
         for index, layout in owned.items():
             tensor = operands[index]
             chosen = layout.spread(poisoned.to(tensor.device), op.input_shape(index))
-            changed[id(tensor)] = tensor.masked_fill(chosen, math.nan)
+            changed[id(tensor)] = torch.where(chosen, poison(tensor), tensor)
         arguments = {name: _replaced(value, changed) for name, value in named.items()}
-        results = enumerate(tensors_in(function(**arguments)))
-        return {output: each.isnan() for output, each in results if _can_be_nan(each)}
+        results = zip(tensors_in(function(**arguments)), plain, strict=True)
+        return {n: a != b for n, (a, b) in enumerate(results) if a.layout == torch.strided}
 
-    try:
-        found = _decode(batch, reached) if owned else {}
-    except RuntimeError:  # some ops, such as a Cholesky factorisation, reject NaNs
-        return {}
+    plain = list(tensors_in(function(**named)))
+    found: dict[int, Tensor] = {}
+    # Some ops, such as a factorisation, reject NaNs.
+    for poison in (lambda x: x * math.nan, lambda x: 1.7 * x + 0.3) if owned else ():
+        with suppress(RuntimeError):  # which is also how a result whose size changes fails
+            found = _decode(batch, functools.partial(reached, poison))
+            break
     reached_at_all = {output: each for output, each in found.items() if each.max() != NOBODY}
     layouts = {n: gradient_layout(op, each, batch, True) for n, each in reached_at_all.items()}
     return {output: layout for output, layout in layouts.items() if layout is not None}

@@ -15,7 +15,7 @@ from ndsgd_kernels.clipping.analysis import axes, kinds, refusals
 from ndsgd_kernels.clipping.analysis.dependence import Dependence
 from ndsgd_kernels.clipping.analysis.graph import Edge, Graph, Vertex, is_leaf
 from ndsgd_kernels.clipping.analysis.layout import ONLY_SAMPLE, Layout
-from ndsgd_kernels.clipping.analysis.loss import BoundaryEdge, Unowned
+from ndsgd_kernels.clipping.analysis.loss import Unowned
 from ndsgd_kernels.clipping.analysis.ownership import Ownership
 from ndsgd_kernels.clipping.analysis.routing import step_sizes
 from ndsgd_kernels.clipping.analysis.samples import CallInputs, Samples, Source
@@ -259,17 +259,21 @@ class Reader:
         self, outcome: Trace | Unowned, first: Source, others: list[Source]
     ) -> None:
         """The first input may be one that the samples share: class prompts, or a scale."""
-        is_single = isinstance(outcome, Trace) and outcome.batch == 1
-        if not others or (isinstance(outcome, Trace) and not is_single and _is_clean(outcome)):
+        axis = self._samples.axis
+        is_clean = bool(others) and isinstance(outcome, Trace) and _is_clean(outcome)
+        leads = is_clean and isinstance(outcome, Trace) and _leads(outcome, axis)
+        if not others or leads:
             return
         used = self._dependence.before_layers()
         for other in others:
-            if (length := self._length(other) or 0) == 1 or other.edge(self._graph)[0] not in used:
+            length = self._length(other) or 0
+            if (length == 1 and not is_clean) or other.edge(self._graph)[0] not in used:
                 continue
-            rival = self._trace(self._along([other], self._samples.axis, length))
+            rival = self._trace(self._along([other], axis, length))
             if not (isinstance(rival, Trace) and _has_every_sample(rival) and _is_clean(rival)):
                 continue
-            if not is_single or all(map(_leads, rival.loss.boundary)):
+            # Of two readings that keep the samples apart, the outputs' axes may bear one out.
+            if not is_clean or _leads(rival, axis):
                 raise refusals.other_input(self._name, first.name, other.name)
 
     def _with_aliases(self, reading: Reading) -> Reading | None:
@@ -356,10 +360,17 @@ def _steps_through(trace: Trace) -> bool:
     return any(len(sizes := op.read(step_sizes)) == 1 and sizes[0] > 1 for op in scans)
 
 
-def _leads(edge: BoundaryEdge) -> bool:
-    """Whether the samples are on the first axis of a boundary edge."""
-    shape = edge.op.input_shape(edge.index)
-    return all(axis == 0 for axis, _ in edge.layout.places(shape) or ())
+def _leads(trace: Trace, axis: int) -> bool:
+    """Whether the samples are the outermost index of that axis, everywhere on the boundary."""
+    for edge in trace.loss.boundary:
+        shape, layout = edge.op.input_shape(edge.index), edge.layout
+        if layout.owners is None and layout.digits:
+            is_outermost = trace.batch * layout.digits[0].stride == math.prod(shape[axis:])
+            if not is_outermost or shape[axis : axis + 1] == (1,):
+                return False
+        elif trace.batch == 1 and shape[axis : axis + 1] not in ((), (1,)):
+            return False
+    return True
 
 
 def _has_every_sample(trace: Trace) -> bool:

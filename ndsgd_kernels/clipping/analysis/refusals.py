@@ -74,8 +74,8 @@ def time_first(name: str) -> ClippingError:
 
 def other_input(name: str, first: str, other: str) -> ClippingError:
     return ClippingError(
-        f"cannot tell which input holds the samples of {name}: {first!r} comes first, but the loss "
-        f"has its terms along {other!r}. Call clipper.declare_batch on the one that does"
+        f"cannot tell which input holds the samples of {name}: {first!r} comes first, but the "
+        f"graph has its rows along {other!r}. Call clipper.declare_batch on the one that does"
     )
 
 

@@ -81,10 +81,12 @@ class Trace:
         forward = ownership.layouts.get(op, {})
         is_as_forward = all(self._fits(op, n, each, forward.get(n)) for n, each in layouts.items())
         followed = ownership.followed.get(op, ()) if is_as_forward else ()
+        is_filled = not any(each.has_gaps for each in layouts.values())
         unknown = []
         for index, source, output in operands:
             own = ownership.layouts[source].get(output) if source in ownership.layouts else None
-            if index in followed or (
+            is_followed = index in followed and not (own and own.has_gaps and is_filled)
+            if is_followed or (
                 own and is_as_forward and self._is_separated(op, index, layouts, own)
             ):
                 found[index] = own

@@ -222,7 +222,7 @@ class Tape:
             self._is_repeatable &= bool(results)
             if is_taped and schema.name == "_local_scalar_dense":
                 self._scalars += values
-            elif self._scalars and not is_taped and len(results) == 1:
+            elif self._scalars and not is_taped and kind in ("Select", "Slice"):
                 # `table[i]` reads a one-element tensor i as a number, but is still i's sample's.
                 sizes = ((),) * len(self._scalars)
                 picked = TapedOp(kinds.POINTWISE, (shape_of(result),), tuple(self._scalars), sizes)
@@ -297,9 +297,9 @@ def current() -> Tape:
     return _local.tape
 
 
-def detach(plain: Function, tensor: Tensor) -> Tensor:
-    """Stands in for `Tensor.detach`, whose result still belongs to the samples."""
+def without_gradient(plain: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Stands in for methods such as `detach`, whose result still belongs to the samples."""
     tape = current()
     if tape.calls and tape.is_recording and tensor.grad_fn is not None:
-        return tape.watch(plain, (tensor,), {}, is_detaching=True)
-    return plain(tensor)
+        return tape.watch(plain, (tensor, *args), kwargs, is_detaching=True)
+    return plain(tensor, *args, **kwargs)
