@@ -12,8 +12,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def versions(name):
-    paths = [ROOT / folder / f"{name}.py" for folder in ("tests/released/examples", "examples")]
-    return {path.read_bytes(): path for path in paths}.values()
+    """Today's file, and the released one if there is one that differs."""
+    now, old = (ROOT / folder / f"{name}.py" for folder in ("examples", "tests/released/examples"))
+    return [now, old] if old.exists() and old.read_bytes() != now.read_bytes() else [now]
 
 
 def accuracy(output):
