@@ -269,6 +269,10 @@ class Reader:
             length = self._length(other) or 0
             if (length == 1 and not is_clean) or other.edge(self._graph)[0] not in used:
                 continue
+            # What the samples share lacks their axis, or has one row.
+            has_more_axes = len(other.shape(self._graph)) > len(first.shape(self._graph))
+            if is_clean and self._length(first) != 1 and not has_more_axes:
+                continue
             rival = self._trace(self._along([other], axis, length))
             if not (isinstance(rival, Trace) and _has_every_sample(rival) and _is_clean(rival)):
                 continue
