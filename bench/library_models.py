@@ -8,7 +8,7 @@ import importlib
 import torch
 from torch.nn import functional as F
 
-from bench.step_models import Logits, classifying, images, tokens
+from bench.step_models import Logits, classifying, images, in_bfloat16, tokens
 
 TEXT = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 3, "vocab_size": 4000}
 TEXT |= {"num_attention_heads": 4}
@@ -105,8 +105,7 @@ BUILDERS = {
 
 def _builder(name, dtype):
     def build():
-        model, loss = BUILDERS[name]()
-        return model, torch.autocast("cpu", dtype)(loss) if dtype != torch.float32 else loss
+        return BUILDERS[name]() if dtype == torch.float32 else in_bfloat16(*BUILDERS[name]())
 
     build.__name__ = f"{name}-{str(dtype).removeprefix('torch.')}"
     return build

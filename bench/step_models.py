@@ -1,5 +1,6 @@
 """The models whose training step is benchmarked, each with a function that gives its loss."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -26,6 +27,12 @@ def classifying(model, batch):
 
     loss.samples = batch[0]
     return model, loss
+
+
+def in_bfloat16(model, loss):
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("this processor emulates bfloat16, at minutes for a step")
+    return model, torch.autocast("cpu", torch.bfloat16)(loss)
 
 
 def mlp():

@@ -190,8 +190,7 @@ def nfnet():
 
 
 def vit_bfloat16():
-    model, loss = step_models.vit()
-    return model, torch.autocast("cpu", torch.bfloat16)(loss)
+    return step_models.in_bfloat16(*step_models.vit())
 
 
 STRUCTURED = [

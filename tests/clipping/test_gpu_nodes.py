@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
-from ndsgd_kernels.clipping._torch import recurrent
+from ndsgd_kernels.clipping._torch import dispatch, recurrent
 from ndsgd_kernels.clipping.execution import streams
+from ndsgd_kernels.clipping.recording.tape import tensors_in
 from tests.clipping import truth, zoo
 from tests.clipping.gpu_nodes import gpu_nodes
 
@@ -111,6 +112,13 @@ def test_the_callers_stream_waits_for_the_forwards(name, monkeypatch):
     assert log == ["caller waits for side", "delivered", "side waits for caller"]
 
 
+def refuse_copies_from_the_host(op, args, kwargs):
+    result = op(*args, **kwargs)
+    devices = {each.device for each in tensors_in([args, result]) if each.ndim}
+    assert len(devices) < 2, op
+    return result
+
+
 @pytest.mark.parametrize("pools_first", [False, True])
 def test_last_token_pooling_reads_no_value(pools_first):
     """A meta tensor has no values, so reading one raises."""
@@ -125,7 +133,8 @@ def test_last_token_pooling_reads_no_value(pools_first):
         model = zoo.Bare(forward, first=zoo.square(), norm=nn.LayerNorm(6), head=zoo.square())
         x, lengths = zoo.sequences(5), torch.randint(zoo.LENGTH, (5,))
     _, clipper = truth.attached(model)
-    model(x, lengths).square().mean().backward()
+    with dispatch.watching(refuse_copies_from_the_host):
+        model(x, lengths).square().mean().backward()
     assert clipper.norms.shape == (5,)
     assert set(clipper.report().values()) == {"matmul", "normalisation"}
 

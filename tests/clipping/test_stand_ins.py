@@ -95,6 +95,26 @@ def test_an_input_looks_plain_inside_the_forward_and_is_so_after_it():
     assert {type(each) for each in [x, *kept]} == {torch.Tensor}
 
 
+def test_a_declaration_ends_with_its_model():
+    model, x = zoo.square(), zoo.vectors(2)
+    truth.attached(model)[1].declare_batch(x)
+    del model
+    gc.collect()
+    assert type(x) is torch.Tensor
+
+
+def test_a_declaration_may_follow_work_outside_the_forward():
+    model, x = zoo.Bare(None, net=zoo.square()), zoo.sequences(zoo.LENGTH)
+    grads = truth.gradients_of(model, model.net(x).square().mean((1, 2)))
+
+    def loss(clipper):
+        result = model.net(x).square().mean()
+        clipper.declare_batch(x)
+        return result
+
+    truth.check_backward(model, grads, loss)
+
+
 def test_an_input_of_a_subclass_keeps_its_own_behaviour():
     tv_tensors = pytest.importorskip("torchvision.tv_tensors")
     model, x, y = zoo.build("conv2d", 3)

@@ -68,9 +68,9 @@ class Layout:
             places.append(Place(axis, stride // below))
         return places
 
-    def owner_map(self, shape: Shape) -> Tensor:
+    def owner_map(self, shape: Shape, device: torch.device | None = None) -> Tensor:
         """Each element's owner, with size 1 on the axes along which the owner stays the same."""
-        device = None if self.owners is None else self.owners.device
+        device = device if self.owners is None else self.owners.device
         values = tuple(_digit_values(digit, shape, device) for digit in self.digits)
         if not values:
             single = torch.tensor(0) if self.owners is None else self.owners

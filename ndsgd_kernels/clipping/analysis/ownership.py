@@ -150,13 +150,12 @@ class Ownership:
         is_written = op.kind in kinds.ROUTING or op.kind == kinds.WRITE_REGION
         if len(layouts) == len(owned) and agree and (layouts[0].digits or not _spreads(op, owned)):
             return layouts[0]
-        if op.kind in ROUTES and (not layouts or is_written or op.kind in kinds.JOINS):
-            maps = {index: each.owner_map(op.input_shape(index)) for index, each in owned.items()}
-            if routed := route(op, maps, output):
-                if routed.is_mixed:
-                    self._mix(op, followed, list(owned))
-                has_gaps = routed.adds_gaps or any(each.has_gaps for each in owned.values())
-                return self._named(from_owners(routed.owners, result, self.batch, has_gaps), owned)
+        is_routed = op.kind in ROUTES and (not layouts or is_written or op.kind in kinds.JOINS)
+        if is_routed and (routed := route(op, owned, output)):
+            if routed.is_mixed:
+                self._mix(op, followed, list(owned))
+            has_gaps = routed.adds_gaps or any(each.has_gaps for each in owned.values())
+            return self._named(from_owners(routed.owners, result, self.batch, has_gaps), owned)
         is_familiar = op.kind in kinds.KNOWN and not (op.kind == "Cat" and None in op.inputs)
         if not (is_familiar or op.is_taped or op.taped) and math.prod(result) > 1:
             followed.clear()  # the backward finds out for itself

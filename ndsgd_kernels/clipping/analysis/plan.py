@@ -11,7 +11,8 @@ from ndsgd_kernels.clipping._torch import nodes, saved
 from ndsgd_kernels.clipping.analysis import kinds, refusals
 from ndsgd_kernels.clipping.analysis.dependence import Dependence
 from ndsgd_kernels.clipping.analysis.graph import Edge, Graph, Operand, Vertex, is_leaf
-from ndsgd_kernels.clipping.analysis.readings import Reader, check_penalties
+from ndsgd_kernels.clipping.analysis.penalties import check_penalties
+from ndsgd_kernels.clipping.analysis.readings import Reader
 from ndsgd_kernels.clipping.analysis.samples import Samples
 from ndsgd_kernels.clipping.analysis.trace import Trace
 from ndsgd_kernels.clipping.analysis.use import ParameterUse, Segments

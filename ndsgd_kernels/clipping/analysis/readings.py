@@ -5,31 +5,22 @@ samples lie along axis 0, or `batch_dim`, of the first input. A size can rule a 
 never chooses one: where the graph makes better sense of another, the step is refused.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
 
-from ndsgd_kernels.clipping._torch import saved
-from ndsgd_kernels.clipping.analysis import axes, kinds, refusals
+from ndsgd_kernels.clipping.analysis import kinds, refusals, verdicts
+from ndsgd_kernels.clipping.analysis.aliases import aliased_layers
 from ndsgd_kernels.clipping.analysis.dependence import Dependence
-from ndsgd_kernels.clipping.analysis.graph import Edge, Graph, Vertex, is_leaf
+from ndsgd_kernels.clipping.analysis.graph import Edge, Graph, Vertex
 from ndsgd_kernels.clipping.analysis.layout import ONLY_SAMPLE, Layout
 from ndsgd_kernels.clipping.analysis.loss import Unowned
 from ndsgd_kernels.clipping.analysis.ownership import Ownership
-from ndsgd_kernels.clipping.analysis.routing import step_sizes
 from ndsgd_kernels.clipping.analysis.samples import CallInputs, Samples, Source
 from ndsgd_kernels.clipping.analysis.trace import Trace
-from ndsgd_kernels.clipping.recording.inputs import memory_of
 
 # Class labels of 0, 1, 2, … in order are taken for a contrastive loss's from this many on.
 FEWEST_MATCHED_ROWS = 5
-
-_DATA_OPERANDS = {kind: names[0] for kind, names in kinds.MATMULS.items()} | {
-    "Embedding": "indices",
-    "Convolution": "input",
-    "NativeLayerNorm": "input",
-}
 
 
 @dataclass(frozen=True)
@@ -161,7 +152,7 @@ class Reader:
         if len({len(each.shape(self._graph)) for each in listed}) > 1:
             return None
         as_samples = self._trace(self._elements(call))
-        if isinstance(as_samples, Unowned) or not _has_every_sample(as_samples):
+        if isinstance(as_samples, Unowned) or not verdicts.has_every_sample(as_samples):
             return None
         if not (rows := self._length(listed[0])):
             return as_samples
@@ -171,8 +162,8 @@ class Reader:
             return as_samples
         if rows == 1 and (len(views) < len(listed) or len(listed) == 1):
             return as_samples
-        clean = [trace for trace in (as_samples, as_views) if _is_clean(trace)]
-        # One row each would be a batch of one view by view, but for a list that was joined.
+        clean = [trace for trace in (as_samples, as_views) if verdicts.is_clean(trace)]
+        # Tensors of one row could be views of a single sample, unless the model joins them.
         is_joined = all(edge.layout.digits for edge in as_samples.loss.boundary)
         if len(clean) == 1 or (clean and rows == 1 and is_joined):
             return clean[0]
@@ -227,11 +218,11 @@ class Reader:
             and loose & Ownership(self._graph, self._along([each], axis, batch).seeds, batch).fed
         ]
         paired = self._trace(self._along([first, *seconds], axis, batch)) if seconds else None
-        if not isinstance(paired, Trace) or _model_mixes(paired):
+        if not isinstance(paired, Trace) or verdicts.model_mixes(paired):
             return None
         if batch == 1:
             return paired
-        diagonals = _picks_the_diagonal(paired)
+        diagonals = verdicts.picks_the_diagonal(paired)
         if diagonals and all(diagonals) and (len(diagonals) > 1 or batch >= FEWEST_MATCHED_ROWS):
             return paired
         if diagonals and not any(diagonals):
@@ -243,15 +234,17 @@ class Reader:
         """A model that mixes the rows of its input, but not the columns, takes time first."""
         if self._samples.batch_dim is not None or not (columns := self._length(first, 1)):
             return
-        if isinstance(outcome, Trace) and not (_model_mixes(outcome) or _steps_through(outcome)):
+        if isinstance(outcome, Trace) and not (
+            verdicts.model_mixes(outcome) or verdicts.steps_through(outcome)
+        ):
             return
         rival = self._trace(self._along([first], 1, columns))
-        is_evident = columns > 1 or isinstance(outcome, Unowned) or _steps_through(outcome)
+        is_evident = columns > 1 or isinstance(outcome, Unowned) or verdicts.steps_through(outcome)
         if (
             isinstance(rival, Trace)
             and rival.loss.boundary
             and is_evident
-            and not _model_mixes(rival)
+            and not verdicts.model_mixes(rival)
         ):
             raise refusals.time_first(self._name)
 
@@ -260,8 +253,8 @@ class Reader:
     ) -> None:
         """The first input may be one that the samples share: class prompts, or a scale."""
         axis = self._samples.axis
-        is_clean = bool(others) and isinstance(outcome, Trace) and _is_clean(outcome)
-        leads = is_clean and isinstance(outcome, Trace) and _leads(outcome, axis)
+        is_clean = bool(others) and isinstance(outcome, Trace) and verdicts.is_clean(outcome)
+        leads = is_clean and isinstance(outcome, Trace) and verdicts.leads(outcome, axis)
         if not others or leads:
             return
         used = self._dependence.before_layers()
@@ -274,118 +267,21 @@ class Reader:
             if is_clean and self._length(first) != 1 and not has_more_axes:
                 continue
             rival = self._trace(self._along([other], axis, length))
-            if not (isinstance(rival, Trace) and _has_every_sample(rival) and _is_clean(rival)):
+            if not (
+                isinstance(rival, Trace)
+                and verdicts.has_every_sample(rival)
+                and verdicts.is_clean(rival)
+            ):
                 continue
             # Of two readings that keep the samples apart, the outputs' axes may bear one out.
-            if not is_clean or _leads(rival, axis):
+            if not is_clean or verdicts.leads(rival, axis):
                 raise refusals.other_input(self._name, first.name, other.name)
 
     def _with_aliases(self, reading: Reading) -> Reading | None:
-        """Adds the first layers that the tape did not see, but that saved a seeded input itself."""
-        given = {
-            source.memory[0]: (source, layout)
-            for source in self._samples.sources
-            if isinstance(source.memory, tuple)
-            and (layout := reading.seeds.get(source.edge(self._graph)))
-        }
-        seeds = {}
-        for op in self._dependence.operands:
-            name = _DATA_OPERANDS.get(op.kind)
-            if name is None or op in self._dependence.observed:
-                continue
-            index = {"Embedding": 1, "Addmm": 1, "Baddbmm": 1}.get(op.kind, 0)
-            if any(op.inputs[index : index + 1]) or (data := saved.peek(op.node, name)) is None:
-                continue
-            memory = memory_of(data)
-            source, layout = given.get(memory[0] if isinstance(memory, tuple) else 0, (None, None))
-            if not (source and layout and _is_whole(data, source)):
-                continue
-            shape, result = tuple(data.shape), op.shapes[0]
-            axis_map = axes.axis_map(op, index, shape, result) or []
-            if carried := axes.carry_forward(layout, axis_map, shape, result):
-                seeds[op, 0] = carried
-        self._graph.evidence.is_complete &= not seeds
+        seeds = aliased_layers(self._graph, self._dependence, self._samples, reading.seeds)
         return Reading(reading.batch, reading.seeds | seeds) if seeds else None
-
-
-def check_penalties(graph: Graph, samples: Samples, trace: Trace) -> None:
-    """`(centre - x).square()` looks like a penalty, if x reached it without the tape's knowing."""
-    inputs = {_squeezed(source.shape(graph)) for source in samples.sources} - {()}
-    dependence = trace.dependence
-    terms = [op.source(index)[0] for op, index in trace.loss.penalties]
-    for op in {vertex for term in terms for vertex in dependence.behind(term)} if inputs else ():
-        if inputs.isdisjoint(map(_squeezed, dependence.stranger_shapes(op))):
-            continue
-        leaves = [vertex for vertex in dependence.behind(op) if is_leaf(vertex)]
-        # A layer's weight is never set against a batch element by element, unless that is one row.
-        if not trace.shared.issuperset(leaves) or (trace.batch == 1 and op.shapes[0][:1] == (1,)):
-            raise refusals.penalty_or_data(dependence.names[leaves[0]])
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
 
 
 def _rows(edge: Edge, axis: int) -> Layout:
     shape = edge[0].shapes[edge[1]]
     return Layout.along(shape, axis) if shape[axis] > 1 else ONLY_SAMPLE
-
-
-def _is_whole(data: torch.Tensor, source: Source) -> bool:
-    """Whether a tensor that starts where an input does has the same elements in the same order."""
-    _, shape, strides, _ = source.memory  # type: ignore[misc]
-    is_row_major = torch.empty_strided(shape, strides, device="meta").is_contiguous()  # type: ignore[has-type]
-    same = (data.shape, data.stride()) == (shape, strides)  # type: ignore[has-type]
-    return same or (is_row_major and data.is_contiguous() and data.numel() == math.prod(shape))  # type: ignore[has-type]
-
-
-def _mixing(trace: Trace) -> set[Vertex]:
-    """Where samples meet, among the ops that have been looked at, other than in a total."""
-    return {op for op in trace.ownership.mixing if math.prod(op.shapes[0]) > 1}
-
-
-def _model_mixes(trace: Trace) -> bool:
-    twins = (twin for op in trace.loss.vertices for twin, _ in op.taped.values())
-    return bool(trace.mixed or _mixing(trace).difference(trace.loss.vertices, twins))
-
-
-def _is_clean(trace: Trace) -> bool:
-    """Whether the samples stay apart in the model, and in the loss until its terms are added."""
-    trace.ownership.may_probe = False
-    for op in trace.loss.vertices:
-        if math.prod(op.shapes[0]) > 1:
-            trace.ownership.of(op, 0)
-    return not (trace.mixed or _mixing(trace))
-
-
-def _steps_through(trace: Trace) -> bool:
-    """Whether a recurrent layer takes the only sample for one time step of a larger batch."""
-    scans = (op for op in trace.layouts if op.kind == kinds.TIME_SCAN and trace.batch == 1)
-    return any(len(sizes := op.read(step_sizes)) == 1 and sizes[0] > 1 for op in scans)
-
-
-def _leads(trace: Trace, axis: int) -> bool:
-    """Whether the samples are the outermost index of that axis, everywhere on the boundary."""
-    for edge in trace.loss.boundary:
-        shape, layout = edge.op.input_shape(edge.index), edge.layout
-        if layout.owners is None and layout.digits:
-            is_outermost = trace.batch * layout.digits[0].stride == math.prod(shape[axis:])
-            if not is_outermost or shape[axis : axis + 1] == (1,):
-                return False
-        elif trace.batch == 1 and shape[axis : axis + 1] not in ((), (1,)):
-            return False
-    return True
-
-
-def _has_every_sample(trace: Trace) -> bool:
-    maps = (edge.layout.owner_map(edge.op.input_shape(edge.index)) for edge in trace.loss.boundary)
-    present = {owner for each in maps for owner in each.unique().tolist()}
-    return present >= set(range(trace.batch))
-
-
-def _picks_the_diagonal(trace: Trace) -> list[bool]:
-    """For each cross-entropy on a matrix of pairs, whether row i's label is i."""
-    _is_clean(trace)
-    losses = (op for op in trace.loss.vertices if op.kind == "NllLoss")
-    targets = [op.values("target") for op in losses if op.source(0)[0] in trace.ownership.pairs]
-    return [torch.equal(each, torch.arange(len(each), device=each.device)) for each in targets]

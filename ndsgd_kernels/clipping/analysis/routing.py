@@ -17,7 +17,7 @@ from ndsgd_kernels.clipping._torch.nodes import Node, Shape
 from ndsgd_kernels.clipping.analysis import kinds
 from ndsgd_kernels.clipping.analysis.axes import index_ranks, is_mask, worked_axes
 from ndsgd_kernels.clipping.analysis.graph import Vertex
-from ndsgd_kernels.clipping.analysis.layout import NOBODY, agreed
+from ndsgd_kernels.clipping.analysis.layout import NOBODY, Layout, agreed
 from ndsgd_kernels.clipping.recording.inputs import packed_sequences
 
 Maps = dict[int, Tensor]  # the owners of each operand that has any
@@ -30,10 +30,16 @@ class Routed:
     is_mixed: bool = False  # each row is named after a sample, but draws on others too
 
 
-def route(op: Vertex, maps: Maps, output: int) -> Routed | None:
-    """None if samples meet in an element, or the op has no route."""
-    rule = ROUTES.get(op.kind)
-    return rule(op, maps, output) if rule else None
+def route(op: Vertex, owned: dict[int, Layout], output: int) -> Routed | None:
+    """The owners of an output of an op in `ROUTES`, or None if samples meet in an element."""
+    # Made where the index is, since a copy from the host cannot be captured in a CUDA graph.
+    device = op.read(_device_of_indices) if op.kind == "Index" else None
+    maps = {index: each.owner_map(op.input_shape(index), device) for index, each in owned.items()}
+    return ROUTES[op.kind](op, maps, output)
+
+
+def _device_of_indices(node: Node) -> torch.device:
+    return next(each.device for each in saved.peek(node, "indices") if each is not None)
 
 
 def _expanded(owners: Tensor, shape: Shape, axes: Any) -> Tensor:
@@ -148,7 +154,7 @@ def _index(op: Vertex, maps: Maps, output: int) -> Routed | None:
             entries.append(index := op.read(_one_index, place))
             owners = _expanded(_beside(owners, index), shape, axes)
         else:
-            entries += [torch.zeros([1] * rank[1], dtype=torch.int64)] * len(axes)
+            entries += [owners.new_zeros([1] * rank[1])] * len(axes)
     return Routed(owners[tuple(entries)])
 
 

@@ -9,7 +9,7 @@ from ndsgd_kernels.clipping._torch.nodes import NESTED, Shape
 from ndsgd_kernels.clipping.analysis.graph import Edge, Graph, Snapshot
 from ndsgd_kernels.clipping.analysis.layout import ONLY_SAMPLE, Layout, from_owners
 from ndsgd_kernels.clipping.analysis.nested import COMPONENTS
-from ndsgd_kernels.clipping.recording.inputs import Input
+from ndsgd_kernels.clipping.recording.inputs import Input, Memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Source:
     count: int | None  # of the samples, if the input states them
     owner_bytes: bytes | None
     owners: Tensor | None = field(compare=False)
-    memory: object = field(compare=False)
+    memory: Memory = field(compare=False)
 
     @staticmethod
     def of(given: Input, snapshot: Snapshot, stated_by: Input | None = None) -> "Source":

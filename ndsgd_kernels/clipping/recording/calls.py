@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -61,7 +62,8 @@ class Recorder:
         self.model = model
         self._declared: deque[tuple[Tensor, Input]] = deque(maxlen=MOST_DECLARATIONS)
         self._declared_count: int | None = None
-        self._open_tape: tape.Tape | None = None  # from a declaration until its backward
+        # A tape stays open from a declaration until its backward, or until the model is dropped.
+        self._close_tape: weakref.finalize | None = None
         # Pickling looks `__getstate__` up on the instance, so copies can leave the wrappers out.
         self._replaced = {name: vars(model).get(name) for name in (*methods, "__getstate__")}
         for name in self._replaced:
@@ -79,10 +81,10 @@ class Recorder:
         if owners is not None:
             owners = _checked_owners(owners, batch)
             count = int(owners.max()) + 1 if owners.numel() else 0
-        if self._open_tape is None:
-            self._open_tape = tape.current()
-            self._open_tape.open()
-        value = self._open_tape.follow(batch)
+        if self._close_tape is None:
+            tape.current().open()
+            self._close_tape = weakref.finalize(self, tape.current().close)
+        value = tape.current().follow(batch)
         declared = Input(value, "the declared tensor", memory_of(batch), owners, count)
         self._declared.append((batch, declared))
 
@@ -90,9 +92,9 @@ class Recorder:
         declarations = Declarations([each for _, each in self._declared], self._declared_count)
         self._declared.clear()
         self._declared_count = None
-        if self._open_tape is not None:
-            self._open_tape.close()
-            self._open_tape = None
+        if self._close_tape is not None:
+            self._close_tape()
+            self._close_tape = None
         return declarations
 
     def remove(self) -> None:
@@ -138,8 +140,9 @@ class Recorder:
             for each, memory in zip(found, memories, strict=True)
         ]
         first = next(iter(arguments.values()), None)
-        is_list = type(first) in (list, tuple) and all(isinstance(each, Tensor) for each in first)  # type: ignore[union-attr]
-        return Call(id(self), inputs, len(first) if is_list else 0, distributed.replicas())  # type: ignore[arg-type]
+        listed = first if isinstance(first, list | tuple) else ()
+        is_list = type(first) in (list, tuple) and all(isinstance(each, Tensor) for each in listed)
+        return Call(id(self), inputs, len(listed) * is_list, distributed.replicas())
 
 
 def _by_name(names: list[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +13,22 @@ from ndsgd_kernels.clipping.recording.marks import Value
 PADDING = -1
 
 
+class Memory(NamedTuple):
+    """Equal for two tensors that are the same."""
+
+    address: int
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Input:
     """A tensor that the model was called with, or that the user declared."""
 
     value: Value
     name: str
-    memory: object  # equal for two tensors that are the same
+    memory: Memory
     owners: Tensor | None = None  # on the CPU, over the leading axes
     count: int | None = None  # of the samples that `owners` refers to
 
@@ -32,11 +41,11 @@ class Found:
     count: int | None = None
 
 
-def memory_of(tensor: Tensor) -> object:
+def memory_of(tensor: Tensor) -> Memory:
     try:
-        return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
+        return Memory(tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
     except RuntimeError:  # it is sparse, or wraps other tensors
-        return id(tensor)
+        return Memory(id(tensor))
 
 
 def find_inputs(arguments: Mapping[str, Any]) -> list[Found]:
