@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from ndsgd_kernels.clipping._torch.eager import is_active
 from ndsgd_kernels.clipping._torch.stand_ins import Function
-from ndsgd_kernels.clipping.recurrent.layers import CELLS, Unpack, layers, lengths_of
+from ndsgd_kernels.clipping.recording.inputs import counts_above
+from ndsgd_kernels.clipping.recurrent.layers import CELLS, Unpack, layers
 
 
 def has_fused_cells(x: Tensor) -> bool:
@@ -63,7 +64,7 @@ def _unpack(plain: Function, data: Tensor, sizes: Tensor, *settings: Any) -> Any
         return plain(data, sizes, *settings)
     is_batch_first, value, length = settings
     padded = Unpack.apply(data, sizes, value, max(length, len(sizes)))
-    return padded.transpose(0, 1) if is_batch_first else padded, lengths_of(sizes)
+    return padded.transpose(0, 1) if is_batch_first else padded, counts_above(sizes)
 
 
 def stand_ins() -> list[tuple[object, str, Function]]:

@@ -23,12 +23,12 @@ def result_layouts(op: Vertex, owned: dict[int, Layout], batch: int) -> dict[int
     if op.kind == "Unbind" and len(op.shapes) == batch:
         return {output: Layout((), torch.tensor(output)) for output in range(batch)}
     if op.kind in _FLATTEN and not op.is_taped:
-        owners = torch.repeat_interleave(op.read(_sizes, len(shape)))
+        owners = torch.repeat_interleave(op.read(_sizes))
         return {0: from_owners(owners.view(-1, *[1] * (len(shape) - 1)), shape, batch)}
     return {0: Layout.along(shape, 0)} if op.kind in _KEEP_ROWS and shape[:1] == (batch,) else {}
 
 
-def _sizes(node: Node, ndim: int) -> torch.Tensor:
+def _sizes(node: Node) -> torch.Tensor:
     """The rows that each component has among the values, or its elements if they are flat."""
     tensor = saved.peek(node, "self")
     if tensor.layout == torch.jagged:

@@ -18,7 +18,7 @@ from ndsgd_kernels.clipping.analysis import kinds
 from ndsgd_kernels.clipping.analysis.axes import index_ranks, is_mask, worked_axes
 from ndsgd_kernels.clipping.analysis.graph import Vertex
 from ndsgd_kernels.clipping.analysis.layout import NOBODY, Layout, agreed
-from ndsgd_kernels.clipping.recording.inputs import packed_sequences
+from ndsgd_kernels.clipping.recording.inputs import counts_above, packed_sequences
 
 Maps = dict[int, Tensor]  # the owners of each operand that has any
 
@@ -260,11 +260,7 @@ def _region_pool(op: Vertex, maps: Maps, output: int) -> Routed | None:
 def _pack(op: Vertex, maps: Maps, output: int) -> Routed | None:
     if output or 0 not in maps:
         return None
-    if op.is_taped:
-        lengths = op.values("lengths")
-        sizes = (lengths > torch.arange(int(lengths.max()))[:, None]).sum(1)
-    else:
-        sizes = op.values("result1")
+    sizes = counts_above(op.values("lengths")) if op.is_taped else op.values("result1")
     owners = _expanded(maps[0], op.input_shape(0), [0, 1])
     owners = owners.transpose(0, 1) if op.setting("batch_first") else owners
     return Routed(owners[torch.repeat_interleave(sizes), packed_sequences(sizes)])

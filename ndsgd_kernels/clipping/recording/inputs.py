@@ -91,6 +91,11 @@ def packed_sequences(batch_sizes: Tensor) -> Tensor:
     return (torch.arange(int(batch_sizes[0])) < batch_sizes[:, None]).nonzero()[:, 1]
 
 
+def counts_above(sizes: Tensor) -> Tensor:
+    """A PackedSequence's lengths from its batch sizes, or back: [3, 1] and [2, 1, 1]."""
+    return (sizes > torch.arange(int(sizes.max()))[:, None]).sum(1)
+
+
 def _graph_attributes(store: Any, slices: Any, name: str, graphs: int) -> Iterator[Found]:
     """A PyTorch Geometric `Batch` keeps where each graph starts in each attribute."""
     for key, starts in slices.items():

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ndsgd_kernels.clipping._torch.dispatch import as_plain_tensors
 from ndsgd_kernels.clipping.errors import ClippingError
-from ndsgd_kernels.clipping.recording.inputs import packed_sequences
+from ndsgd_kernels.clipping.recording.inputs import counts_above, packed_sequences
 from ndsgd_kernels.clipping.recurrent import cells
 from ndsgd_kernels.clipping.recurrent.cells import Steps
 from ndsgd_kernels.common.precision import accumulator
@@ -91,10 +91,6 @@ def _padded_rows(sizes: Tensor, like: Tensor) -> Tensor:
     return (torch.repeat_interleave(sizes) * sizes[0] + packed_sequences(sizes)).to(like.device)
 
 
-def lengths_of(sizes: Tensor) -> Tensor:
-    return (sizes > torch.arange(int(sizes[0]))[:, None]).sum(1)
-
-
 def layers(
     cell: str,
     rows: Tensor,
@@ -148,5 +144,5 @@ def _final(states: Tensor, steps: Steps) -> Tensor:
     if steps.sizes[-1] == batch:
         return states[-batch:]
     sizes = torch.tensor(steps.sizes)
-    last_rows = (sizes.cumsum(0) - sizes)[lengths_of(sizes) - 1] + torch.arange(batch)
+    last_rows = (sizes.cumsum(0) - sizes)[counts_above(sizes) - 1] + torch.arange(batch)
     return states.index_select(0, last_rows.to(states.device))
